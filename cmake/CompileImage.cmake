@@ -1,0 +1,29 @@
+# Run with -P: compiles SOURCE to STEM.fatbin, checks ptxas's report (STEM.log) and writes the fatbin as the array
+# SYMBOL in STEM.cpp.
+execute_process(
+  COMMAND ${NVCC} ${FLAGS} -fatbin -Xfatbin=-compress-all -Xptxas=-v -Werror=all-warnings
+          -MD -MF ${STEM}.d -MT ${STEM}.cpp ${SOURCE} -o ${STEM}.fatbin
+  RESULT_VARIABLE failed OUTPUT_VARIABLE report ERROR_VARIABLE report)
+file(WRITE ${STEM}.log "${report}")
+if(failed)
+  message(NOTICE "${report}")
+  message(FATAL_ERROR "nvcc failed on ${SOURCE}")
+endif()
+
+# Either costs a kernel a large part of its speed, and neither stops nvcc.
+string(REGEX MATCHALL "[^\n]*\n[^\n]* [1-9][0-9]* bytes spill stores[^\n]*|[^\n]*Potential Performance Loss[^\n]*"
+       faults "${report}")
+if(faults)
+  list(JOIN faults "\n" faults)
+  message(NOTICE "${faults}")
+  message(FATAL_ERROR "${SOURCE} spills registers or serialises wgmma; the whole report is ${STEM}.log")
+endif()
+
+# As little-endian 64-bit words, which gives the alignment that the driver wants and compiles quickly.
+file(READ ${STEM}.fatbin hex HEX)
+string(LENGTH "${hex}" digits)
+math(EXPR padding "(16 - ${digits} % 16) % 16")
+string(REPEAT "0" ${padding} zeros)
+string(REGEX REPLACE "(..)(..)(..)(..)(..)(..)(..)(..)" "0x\\8\\7\\6\\5\\4\\3\\2\\1,\n" words "${hex}${zeros}")
+file(WRITE ${STEM}.cpp
+     "#include <cstdint>\nnamespace sf::cuda {\nextern const uint64_t ${SYMBOL}[] = {\n${words}};\n}\n")

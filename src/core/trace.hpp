@@ -1,0 +1,14 @@
+// The call trace: one line on stderr for each operator that runs, when the `trace` setting is on.
+#pragma once
+
+#include "core/plan.hpp"
+#include "core/setting.hpp"
+#include "core/tensor.hpp"
+
+namespace sf {
+
+Setting& trace_setting();
+
+void trace_call(const char* op, DeviceId device, const Plan& plan, double flops, double bytes);
+
+}  // namespace sf

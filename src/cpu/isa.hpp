@@ -1,0 +1,43 @@
+// The instruction sets that CPU kernels are built for, and the choice among them at run time.
+//
+// Every *.simd.cpp file is compiled once per ISA, with SF_ISA defined as that ISA's namespace. It is written against
+// Highway's headers alone (see cpu/simd/). Ordinary code declares and calls such a kernel like this:
+//
+//     SF_DECLARE_PER_ISA(void scale(float* x, int64_t n);)
+//     SF_FOR_ISA(device.isa, scale)(x, n);
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/setting.hpp"
+
+namespace sf::cpu {
+
+enum class Isa : uint8_t { kAvx512, kAvx2, kSse4, kNeon };
+
+const char* isa_name(Isa isa);
+
+// What this build can run on this CPU, best first.
+const std::vector<Isa>& supported_isas();
+
+Setting& isa_setting();
+
+// The best supported ISA, unless the setting forces another.
+Isa active_isa();
+
+}  // namespace sf::cpu
+
+// clang-format off
+#if defined(__aarch64__) || defined(_M_ARM64)
+#define SF_DECLARE_PER_ISA(...) namespace neon { __VA_ARGS__ }
+#define SF_FOR_ISA(isa, name) (static_cast<void>(isa), &::sf::cpu::neon::name)
+#else
+#define SF_DECLARE_PER_ISA(...) \
+  namespace avx512 { __VA_ARGS__ } namespace avx2 { __VA_ARGS__ } namespace sse4 { __VA_ARGS__ }
+#define SF_FOR_ISA(isa, name)                                   \
+  ((isa) == ::sf::cpu::Isa::kAvx512 ? &::sf::cpu::avx512::name  \
+   : (isa) == ::sf::cpu::Isa::kAvx2 ? &::sf::cpu::avx2::name    \
+                                    : &::sf::cpu::sse4::name)
+#endif
+// clang-format on

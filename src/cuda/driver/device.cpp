@@ -1,0 +1,49 @@
+#include "cuda/driver/device.hpp"
+
+#include <vector>
+
+#include "core/error.hpp"
+#include "cuda/driver/api.hpp"
+#include "cuda/driver/image.hpp"
+
+namespace sf::cuda {
+namespace {
+
+// CUdevice_attribute.
+enum Attribute : uint8_t { kMultiprocessors = 16, kL2Bytes = 38, kMajor = 75, kMinor = 76, kSharedBytesOptIn = 97 };
+
+Device describe(int index) {
+  const auto read = [index](Attribute attribute) {
+    int value = 0;
+    check(api().device_attribute(&value, attribute, index), "reading the GPU's properties");
+    return value;
+  };
+  return {.index = index,
+          .arch = 10 * read(kMajor) + read(kMinor),
+          .multiprocessors = read(kMultiprocessors),
+          .shared_bytes = read(kSharedBytesOptIn),
+          .l2_bytes = read(kL2Bytes)};
+}
+
+std::vector<Device> describe_all() {
+  if (embedded_images().empty()) {
+    unsupported("", "got CUDA tensors, but this build of seqfuse is CPU-only: rebuild it with nvcc on the PATH");
+  }
+  int count = 0;
+  check(api().device_count(&count), "counting GPUs");
+  std::vector<Device> devices(count);
+  for (int index = 0; index < count; ++index) devices[index] = describe(index);
+  return devices;
+}
+
+}  // namespace
+
+const Device& device(int index) {
+  static const std::vector<Device> devices = describe_all();
+  if (index < 0 || index >= std::ssize(devices)) {
+    invalid("", "got tensors on cuda:", index, ", expected one of this machine's ", devices.size(), " GPUs");
+  }
+  return devices[index];
+}
+
+}  // namespace sf::cuda
