@@ -1,0 +1,73 @@
+// The module seqfuse._native: one function for each Entry, and the library's own few.
+#include <seqfuse/core.h>
+
+#include <deque>
+
+#include "entry.hpp"
+
+namespace sf::python {
+namespace {
+
+// `self` is a capsule that holds the Entry.
+PyObject* call_entry(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  return from_python([&] {
+    call(*static_cast<const Entry*>(PyCapsule_GetPointer(self, nullptr)), arguments, count);
+    return none();
+  });
+}
+
+PyObject* set_setting(PyObject* /*module*/, PyObject* arguments) {
+  return from_python([&] {
+    const char* name = nullptr;
+    const char* value = nullptr;
+    if (PyArg_ParseTuple(arguments, "ss", &name, &value) == 0) throw PythonError{};
+    check(sf_set_setting(name, value));
+    return none();
+  });
+}
+
+PyObject* get_setting(PyObject* /*module*/, PyObject* arguments) {
+  return from_python([&] {
+    const char* name = nullptr;
+    const char* value = nullptr;
+    if (PyArg_ParseTuple(arguments, "s", &name) == 0) throw PythonError{};
+    check(sf_get_setting(name, &value));
+    return owned(PyUnicode_FromString(value));
+  });
+}
+
+PyObject* observe(PyObject* /*module*/, PyObject* observer) {
+  set_observer(observer);
+  return none().release();
+}
+
+void add(PyObject* module, const char* name, const Object& value) {
+  if (PyModule_AddObjectRef(module, name, value.get()) != 0) throw PythonError{};
+}
+
+Object create_module() {
+  static PyMethodDef functions[] = {{"set_setting", set_setting, METH_VARARGS, nullptr},
+                                    {"get_setting", get_setting, METH_VARARGS, nullptr},
+                                    {"set_observer", observe, METH_O, nullptr},
+                                    {}};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "seqfuse._native", nullptr, -1, functions};
+  static std::deque<PyMethodDef> entry_functions;
+
+  Object module = owned(PyModule_Create(&definition));
+  add(module.get(), "version", owned(PyUnicode_FromString(sf_version())));
+  add(module.get(), "cpu_isas", owned(PyUnicode_FromString(sf_cpu_isas())));
+  add(module.get(), "cuda_images", owned(PyUnicode_FromString(sf_cuda_images())));
+  for (const Entry* entry : Entry::all()) {
+    const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_entry));
+    entry_functions.push_back({entry->name, function, METH_FASTCALL, nullptr});
+    const Object self = owned(PyCapsule_New(const_cast<Entry*>(entry), nullptr, nullptr));
+    add(module.get(), entry->name, owned(PyCFunction_NewEx(&entry_functions.back(), self.get(), nullptr)));
+  }
+  return module;
+}
+
+}  // namespace
+}  // namespace sf::python
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier): CPython derives this name from the module's.
+PyMODINIT_FUNC PyInit__native() { return sf::python::from_python(sf::python::create_module); }
