@@ -69,6 +69,8 @@ SF_API const char* sf_last_error_argument(void);
  *
  *     cpu_isa   "auto", or one of sf_cpu_isas()
  *     trace     "1" prints every call's plan to stderr; "0" does not
+ *     check     "1" makes a GPU call wait for its stream and refuse bad values in index tensors, such as cu_seqlens,
+ *               unless a graph is being captured; with "0" kernels clamp them. The CPU always refuses them.
  */
 SF_API sf_status sf_set_setting(const char* name, const char* value);
 

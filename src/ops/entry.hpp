@@ -8,6 +8,7 @@
 //       DeviceId device() const;
 //       double flops() const;
 //       double bytes() const;
+//       void check_indices(const Indices&) const;   // optional: throws on bad values, see ops/indices.hpp
 //     };
 //
 // and each back end overloads two functions for it in its own namespace:
@@ -25,6 +26,7 @@
 #include "core/trace.hpp"
 #include "cpu/device.hpp"
 #include "cuda/driver/device.hpp"
+#include "ops/indices.hpp"
 
 namespace sf {
 namespace detail {
@@ -67,6 +69,9 @@ template <class Problem, class Args>
 sf_status run_call(const Args* args, const sf_context* context) noexcept {
   const auto run = [](const Problem& problem, const auto& chosen, const auto& device, const sf_context& given) {
     const Resources resources = detail::resources_for(chosen, given);
+    if constexpr (requires { &Problem::check_indices; }) {
+      if (const Indices indices(device, given.stream); indices.readable()) problem.check_indices(indices);
+    }
     trace_call(Problem::kName, problem.device(), chosen, problem.flops(), problem.bytes());
     launch(problem, chosen, device, resources);
   };

@@ -8,6 +8,7 @@
 #include "core/trace.hpp"
 #include "cpu/isa.hpp"
 #include "cuda/driver/image.hpp"
+#include "ops/indices.hpp"
 
 namespace sf {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 Setting& find_setting(const char* name) {
   if (name == nullptr) invalid("name", "got a null pointer, expected a setting's name");
   std::string known;
-  for (Setting* setting : {&cpu::isa_setting(), &trace_setting()}) {
+  for (Setting* setting : {&cpu::isa_setting(), &trace_setting(), &check_setting()}) {
     if (std::string_view(name) == setting->name()) return *setting;
     known += concat(known.empty() ? "" : ", ", setting->name());
   }

@@ -57,6 +57,9 @@ Api load() {
   bind(driver.set_kernel_attribute, "cuKernelSetAttribute");
   bind(driver.launch, "cuLaunchKernelEx");
   bind(driver.fill_bytes, "cuMemsetD8Async");
+  bind(driver.copy_to_host, "cuMemcpyDtoHAsync_v2");
+  bind(driver.synchronize, "cuStreamSynchronize");
+  bind(driver.capture_status, "cuStreamIsCapturing");
   bind(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
   if (const Result result = driver.init(0); result != 0) fail(driver, result, "starting");
   return driver;

@@ -49,6 +49,9 @@ struct Api {
   Result (*set_kernel_attribute)(int attribute, int value, KernelHandle kernel, int device);
   Result (*launch)(const LaunchRecord* record, KernelHandle kernel, void** parameters, void** extra);
   Result (*fill_bytes)(void* target, unsigned char value, size_t count, void* stream);
+  Result (*copy_to_host)(void* target, const void* source, size_t count, void* stream);
+  Result (*synchronize)(void* stream);
+  Result (*capture_status)(void* stream, int* status);
   Result (*encode_tensor_map)(void* map, int dtype, uint32_t rank, void* data, const uint64_t* sizes,
                               const uint64_t* byte_strides, const uint32_t* box, const uint32_t* element_strides,
                               int interleave, int swizzle, int l2_promotion, int out_of_bounds_fill);

@@ -90,6 +90,17 @@ void Stream::fill_zero(void* target, size_t bytes) const {
   if (bytes > 0) check(api().fill_bytes(target, 0, bytes, stream_), "clearing memory");
 }
 
+void Stream::copy_to_host(void* target, const void* source, size_t bytes) const {
+  check(api().copy_to_host(target, source, bytes, stream_), "copying to the host");
+  check(api().synchronize(stream_), "waiting for the stream");
+}
+
+bool Stream::capturing() const {
+  int status = 0;
+  check(api().capture_status(stream_, &status), "asking whether a graph is being captured");
+  return status != 0;
+}
+
 void Stream::launch_untyped(std::string_view image, std::string_view kernel, const LaunchShape& shape,
                             const void* params) const {
   if (shape.blocks == 0) return;

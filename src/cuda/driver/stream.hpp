@@ -38,6 +38,12 @@ class Stream {
 
   void fill_zero(void* target, size_t bytes) const;
 
+  // Waits for everything queued so far. Only the `check` setting may make a call do that.
+  void copy_to_host(void* target, const void* source, size_t bytes) const;
+
+  // Whether work is being recorded into a graph instead of run.
+  bool capturing() const;
+
  private:
   void launch_untyped(std::string_view image, std::string_view kernel, const LaunchShape& shape,
                       const void* params) const;
