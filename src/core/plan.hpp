@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "core/integer.hpp"
@@ -21,6 +22,7 @@ struct Scratch {
 struct Plan {
   std::string kernel;
   size_t workspace_bytes = 0;
+  int64_t checkpoint_elements = 0;  // floats that a forward pass leaves for its backward pass
 
   template <class T>
   Scratch<T> reserve(std::integral auto count) {

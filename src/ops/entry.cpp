@@ -4,10 +4,13 @@
 #include <cstring>
 #include <memory>
 
+#include "core/expect.hpp"
+
 namespace sf::detail {
 namespace {
 
 constexpr size_t kMaxStructSize = 4096;
+constexpr int64_t kCheckpointAlignment = 16;
 
 size_t checked_struct_size(const void* given, const char* name) {
   if (given == nullptr) invalid(name, "got a null pointer, expected a struct");
@@ -43,6 +46,11 @@ sf_context read_context(const sf_context* context) {
   return result;
 }
 
+void expect_checkpoints(const Tensor& checkpoints, const Plan& plan) {
+  expect_shape(checkpoints, {{"checkpoint_elements", plan.checkpoint_elements}});
+  expect_contiguous_along(checkpoints, 0, kCheckpointAlignment);
+}
+
 Resources resources_for(const Plan& plan, const sf_context& context) {
   size_t available = context.workspace != nullptr ? context.workspace_bytes : 0;
   if (available < padded_workspace(plan)) {
@@ -58,7 +66,8 @@ void write_plan(const Plan& plan, double flops, double bytes, sf_plan* target) {
                  .kernel = {},
                  .workspace_bytes = padded_workspace(plan),
                  .flops = flops,
-                 .bytes = bytes};
+                 .bytes = bytes,
+                 .checkpoint_elements = plan.checkpoint_elements};
   plan.kernel.copy(result.kernel, sizeof result.kernel - 1);
   std::memcpy(target, &result, std::min(result.struct_size, sizeof result));
 }

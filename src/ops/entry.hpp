@@ -8,6 +8,7 @@
 //       DeviceId device() const;
 //       double flops() const;
 //       double bytes() const;
+//       Tensor checkpoints;                         // optional; checked against the plan's checkpoint_elements
 //       void check_indices(const Indices&) const;   // optional: throws on bad values, see ops/indices.hpp
 //     };
 //
@@ -35,6 +36,7 @@ namespace detail {
 void read_struct(const void* source, void* target, size_t target_size, const char* name);
 
 sf_context read_context(const sf_context* context);
+void expect_checkpoints(const Tensor& checkpoints, const Plan& plan);
 Resources resources_for(const Plan& plan, const sf_context& context);
 void write_plan(const Plan& plan, double flops, double bytes, sf_plan* target);
 
@@ -45,7 +47,11 @@ sf_status with_plan(const Args* given_args, const sf_context* given_context, con
     read_struct(given_args, &args, sizeof args, "args");
     const sf_context context = read_context(given_context);
     const Problem problem = Problem::check(args);
-    const auto on = [&](const auto& device) { visit(problem, plan(problem, device), device, context); };
+    const auto on = [&](const auto& device) {
+      const auto chosen = plan(problem, device);
+      if constexpr (requires { problem.checkpoints; }) expect_checkpoints(problem.checkpoints, chosen);
+      visit(problem, chosen, device, context);
+    };
     if (problem.device().is_cuda) {
       on(cuda::device(problem.device().index));
     } else {
