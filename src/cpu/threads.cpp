@@ -1,0 +1,193 @@
+// OpenMP threads spin for milliseconds after each parallel region, so a second pool beside PyTorch's would find every
+// core taken. If the process has an OpenMP runtime, work therefore runs on that. Otherwise it runs on a pool of our
+// own, as it does in a forked child, where the runtime would wait for ever on threads that the fork left behind.
+#include "cpu/threads.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <fstream>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace sf::cpu {
+namespace {
+
+// One parallel_for, which any number of threads may join.
+class Job {
+ public:
+  Job(int workers, int64_t count, detail::Task task, const void* closure)
+      : workers_(workers), count_(count), task_(task), closure_(closure) {}
+
+  void work() noexcept {
+    const int worker = joined_++;
+    if (worker >= workers_) return;
+    try {
+      for (int64_t index = next_++; index < count_; index = next_++) task_(closure_, index, worker);
+    } catch (...) {
+      next_ = count_;
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
+  void rethrow_failure() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  int workers_;
+  int64_t count_;
+  detail::Task task_;
+  const void* closure_;
+  std::atomic<int> joined_ = 0;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
+};
+
+// Waking a sleeping thread takes tens of microseconds, so a thread polls for about that long before it sleeps.
+template <class Condition>
+void poll_briefly(const Condition& done) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!done() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+}
+
+// Threads that help callers with their jobs. It is never destroyed, so its threads need no farewell at exit.
+class Pool {
+ public:
+  void run(Job& job, int helpers) {
+    Posting posting{.job = &job};
+    {
+      const std::lock_guard lock(mutex_);
+      grow(helpers);
+      requests_.insert(requests_.end(), helpers, &posting);
+      has_requests_ = true;
+    }
+    for (int i = 0; i < helpers; ++i) requested_.notify_one();
+    job.work();
+
+    std::unique_lock lock(mutex_);
+    std::erase(requests_, &posting);
+    has_requests_ = !requests_.empty();
+    lock.unlock();
+    const auto finished = [&] { return posting.helping == 0; };
+    poll_briefly(finished);
+    lock.lock();
+    finished_.wait(lock, finished);
+  }
+
+ private:
+  struct Posting {
+    Job* job;
+    std::atomic<int> helping = 0;
+  };
+
+  void grow(int threads) {
+    try {
+      for (; threads_ < threads; ++threads_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      return;  // The system allows no more threads; those that exist finish the job.
+    }
+  }
+
+  [[noreturn]] void serve() {
+    for (;;) {
+      poll_briefly([&] { return has_requests_.load(); });
+      std::unique_lock lock(mutex_);
+      requested_.wait(lock, [&] { return !requests_.empty(); });
+      Posting& posting = *requests_.back();
+      requests_.pop_back();
+      has_requests_ = !requests_.empty();
+      ++posting.helping;
+      lock.unlock();
+      posting.job->work();
+      lock.lock();
+      if (--posting.helping == 0) finished_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable requested_, finished_;
+  std::vector<Posting*> requests_;  // one for each helper that a job still wants
+  std::atomic<bool> has_requests_ = false;
+  int threads_ = 0;
+};
+
+std::atomic<Pool*> current_pool = nullptr;
+std::atomic<bool> forked_since_load = false;
+
+// A child abandons its parent's pool, whose threads are gone and whose mutex may be held.
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  current_pool = nullptr;
+  forked_since_load = true;
+});
+
+Pool& pool() {
+  Pool* existing = current_pool;
+  if (existing != nullptr) return *existing;
+  auto* fresh = new Pool;
+  if (current_pool.compare_exchange_strong(existing, fresh)) return *fresh;
+  delete fresh;
+  return *existing;
+}
+
+// A child may load this library only after the fork. Linux says so in the ninth field of the process's status.
+bool forked_without_exec() noexcept try {
+  constexpr unsigned kForkNoExec = 0x40;
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status);
+  std::istringstream fields(status.substr(status.rfind(')') + 1));  // the second field is a name in parentheses
+  std::string skipped;
+  for (int field = 3; field < 9; ++field) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkNoExec) != 0;
+} catch (const std::exception&) {
+  return true;
+}
+
+const bool kForkedBeforeLoad = forked_without_exec();
+
+// GNU's entry point for a parallel region, which LLVM's and Intel's runtimes export too.
+using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+OpenMpParallel loaded_openmp() {
+  static std::atomic<OpenMpParallel> found = nullptr;
+  if (kForkedBeforeLoad || forked_since_load) return nullptr;
+  if (found == nullptr) found = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return found;
+}
+
+}  // namespace
+
+int available_cores() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+void detail::run_on_threads(int threads, int64_t count, Task task, const void* closure) {
+  const int workers = static_cast<int>(std::min<int64_t>(threads, count));
+  Job job(workers, count, task, closure);
+  if (const OpenMpParallel parallel = loaded_openmp()) {
+    // The whole team even for a few items: libgomp ends the threads that a smaller team leaves out.
+    parallel([](void* shared) { static_cast<Job*>(shared)->work(); }, &job, threads, 0);
+  } else {
+    pool().run(job, workers - 1);
+  }
+  job.rethrow_failure();
+}
+
+}  // namespace sf::cpu
