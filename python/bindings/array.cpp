@@ -55,14 +55,17 @@ const ExchangeTable* exchange_table(PyObject* array) {
 
 }  // namespace
 
-void Array::borrow(PyObject* array, const char* name, PyObject* framework) {
+void Array::borrow(PyObject* array, const char* name, bool written, PyObject* framework) {
+  static PyObject* const is_plain = interned("is_plain");
   static PyObject* const export_name = interned("export");
   read_only_ = false;
-  if (const ExchangeTable* table = exchange_table(array)) {
+  const ExchangeTable* table = exchange_table(array);
+  if (table != nullptr && call_method(framework, is_plain, array).get() == Py_True) {
     if (table->borrow(array, &tensor_) == 0) return;
     PyErr_Clear();  // export() fails too, and with a message that names the argument
   }
-  capsule_ = call_method(framework, export_name, array, owned(PyUnicode_FromString(name)).get());
+  const Object argument = owned(PyUnicode_FromString(name));
+  capsule_ = call_method(framework, export_name, array, argument.get(), written ? Py_True : Py_False);
   unpack_capsule(name);
 }
 

@@ -9,9 +9,9 @@ namespace sf::python {
 
 class Array {
  public:
-  // Uses DLPack's C exchange table where the array's type has one, and framework.export(array, name) elsewhere. The
-  // caller keeps `array` alive.
-  void borrow(PyObject* array, const char* name, PyObject* framework);
+  // Uses DLPack's C exchange table where the array's type has one and framework.is_plain(array), and
+  // framework.export(array, name, written) elsewhere. The caller keeps `array` alive.
+  void borrow(PyObject* array, const char* name, bool written, PyObject* framework);
 
   const DLTensor* tensor() const { return &tensor_; }
   bool read_only() const { return read_only_; }

@@ -36,7 +36,7 @@ class Call {
     if (plan.workspace_bytes > 0) {
       static PyObject* const method = interned("workspace");
       workspace = call_method(framework_, method, values_[0], owned(PyLong_FromSize_t(plan.workspace_bytes)).get());
-      workspace_array.borrow(workspace.get(), "workspace", framework_);
+      workspace_array.borrow(workspace.get(), "workspace", /*written=*/true, framework_);
       context.workspace = static_cast<char*>(workspace_array.tensor()->data) + workspace_array.tensor()->byte_offset;
       context.workspace_bytes = plan.workspace_bytes;
     }
@@ -57,7 +57,7 @@ class Call {
   void read(size_t index, PyObject* value) {
     const Field& field = entry_.fields[index];
     if (field.kind == Field::kInput || field.kind == Field::kOutput) {
-      arrays_[index].borrow(value, field.name, framework_);
+      arrays_[index].borrow(value, field.name, field.kind == Field::kOutput, framework_);
       if (field.kind == Field::kOutput && arrays_[index].read_only()) {
         raise(PyExc_ValueError, "%s: got a read-only array, expected one that can be written", field.name);
       }
