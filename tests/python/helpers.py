@@ -1,0 +1,148 @@
+"""What every operator's tests share: the error bound, gradients, and memory that shows stray reads and writes."""
+
+import dataclasses
+
+import torch
+
+from seqfuse.frameworks.torch import FRAMEWORK
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str  # an instruction set, or "cuda"
+    device: str  # "cpu" or "cuda"
+
+    @property
+    def is_cuda(self):
+        return self.device == "cuda"
+
+
+def randn(*shape, dtype=torch.float32, device="cpu"):
+    return torch.randn(shape, device=device, dtype=torch.complex64 if dtype.is_complex else torch.float32).to(dtype)
+
+
+def widen(value):
+    """A floating-point tensor in float64 (or complex128); anything else as it is."""
+    if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
+        return value.detach().to(torch.complex128 if value.is_complex() else torch.float64)
+    return value
+
+
+def assert_within_bound(actual, exact, plain, name="result", *, floor=0.0):
+    """The library's error bound: against `exact` (float64), at most twice the largest error of `plain` (PyTorch in the
+    same dtype), plus output rounding, taken as the dtype's epsilon times the largest value. Infinities must match.
+
+    `floor` is added to the bound. It is for sums that cancel exactly on paper; say at the call where it comes from.
+    """
+    assert actual.shape == exact.shape, f"{name}: shape {tuple(actual.shape)}, expected {tuple(exact.shape)}"
+    if actual.numel() == 0:
+        return
+    limits = torch.finfo(actual.dtype)
+    actual, exact, plain = (widen(each).to(exact.device) for each in (actual, exact, plain))
+    infinite = exact.isinf()
+    errors = torch.where(infinite & (actual == exact), 0, actual - exact).abs()
+    plain_errors = (plain - exact).abs().nan_to_num(nan=0, posinf=0)  # where plain overflows, it earns no allowance
+    sizes = exact.abs().masked_fill(infinite, 0)
+    error, plain_error, size = torch.stack([each.max() for each in (errors, plain_errors, sizes)]).tolist()
+    bound = 2 * plain_error + limits.eps * max(size, limits.smallest_normal) + floor
+    if not error <= bound:
+        worst = tuple(int(i) for i in torch.unravel_index(errors.nan_to_num(nan=torch.inf).argmax(), errors.shape))
+        raise AssertionError(
+            f"{name}: error {error:.3g} exceeds {bound:.3g} (plain PyTorch's is {plain_error:.3g}) in "
+            f"{int((~(errors <= bound)).sum())} of {errors.numel()} values; at {worst} of {tuple(errors.shape)} "
+            f"got {actual[worst].item():.6g}, expected {exact[worst].item():.6g}"
+        )
+
+
+def assert_same_bits(actual, expected, name="result"):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
+    actual, expected = (
+        each.detach().flatten().clone(memory_format=torch.contiguous_format) for each in (actual, expected)
+    )
+    assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)), f"{name}: the bits differ"
+
+
+def run_with_gradients(function, inputs, upstream):
+    """Calls function(**inputs) and backpropagates `upstream`, a dict from each output's name to its gradient or None.
+
+    Returns a dict of the outputs, and of the gradient "d<name>" of each floating-point tensor among the inputs.
+    """
+    leaves = {
+        name: value.detach().requires_grad_()
+        for name, value in inputs.items()
+        if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+    }
+    outputs = function(**{**inputs, **leaves})
+    outputs = dict(zip(upstream, outputs if isinstance(outputs, tuple) else (outputs,), strict=True))
+    used = [name for name, gradient in upstream.items() if gradient is not None]
+    gradients = torch.autograd.grad(
+        [outputs[name] for name in used],
+        list(leaves.values()),
+        [upstream[name].to(outputs[name].dtype) for name in used],
+        materialize_grads=True,
+    )
+    results = {name: output.detach() for name, output in outputs.items()}
+    return results | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+
+def assert_matches_reference(function, reference, inputs, upstream, floors=None):
+    """Holds every result of run_with_gradients to the error bound, and returns them."""
+    actual = run_with_gradients(function, inputs, upstream)
+    plain = run_with_gradients(reference, inputs, upstream)
+    exact = run_with_gradients(reference, {name: widen(value) for name, value in inputs.items()}, upstream)
+    for name, value in actual.items():
+        assert_within_bound(value, exact[name], plain[name], name, floor=(floors or {}).get(name, 0.0))
+    return actual
+
+
+def surrounded_by_nan(tensor, margin=8):
+    """The same values, as a slice of a tensor that is longer on every axis and NaN elsewhere. Rows of the last axis
+    stay aligned to 16 bytes if they were."""
+    *outer, last = tensor.shape
+    padded = tensor.new_full([*(size + 2 for size in outer), last + 2 * margin], torch.nan)
+    inner = padded[(*(slice(1, size + 1) for size in outer), slice(margin, margin + last))]
+    return inner.copy_(tensor)
+
+
+def with_huge_stride(tensor, axis, stride):
+    """The same values with `stride` elements between the slices along `axis`. The gaps are never touched, so on the
+    CPU they cost address space and no memory."""
+    slices = tensor.movedim(axis, 0).contiguous()
+    storage = tensor.new_empty((len(slices) - 1) * stride + slices[0].numel())
+    return storage.as_strided(slices.shape, (stride, *slices[0].stride())).copy_(slices).movedim(0, axis)
+
+
+class PoisonedAllocator:
+    """Stands in for the allocations that operators make for torch tensors. All bits set is NaN in every float type."""
+
+    HELD_BYTES = 1 << 28
+
+    def __init__(self, guard_bytes):
+        self.guard_bytes = guard_bytes
+        self.buffers = []
+
+    def install(self, monkeypatch):
+        for method in ("empty", "empty_like", "empty_rows_like", "workspace"):
+            allocate = getattr(FRAMEWORK, method)
+            monkeypatch.setattr(
+                FRAMEWORK, method, lambda *args, f=allocate, **kwargs: self.poisoned(f(*args, **kwargs))
+            )
+
+    def poisoned(self, tensor):
+        """A tensor with the geometry of the dense `tensor`, full of NaN, between two guard bands."""
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return tensor
+        if sum(len(buffer) for buffer in self.buffers) > self.HELD_BYTES:
+            self.check(keep=16)  # the latest may belong to a call that is yet to run
+        buffer = torch.full((tensor.nbytes + 2 * self.guard_bytes,), 0xFF, dtype=torch.uint8, device=tensor.device)
+        self.buffers.append(buffer)
+        offset = self.guard_bytes // tensor.element_size()
+        return tensor.new_empty(0).set_(buffer.untyped_storage(), offset, tensor.shape, tensor.stride())
+
+    def check(self, keep=0):
+        count = max(len(self.buffers) - keep, 0)
+        done, self.buffers = self.buffers[:count], self.buffers[count:]
+        for device in {buffer.device for buffer in done} if self.guard_bytes else ():
+            here = [buffer for buffer in done if buffer.device == device]
+            bands = [band for buffer in here for band in (buffer[: self.guard_bytes], buffer[-self.guard_bytes :])]
+            assert bool((torch.cat(bands) == 0xFF).all()), "a kernel wrote outside an output or its workspace"
