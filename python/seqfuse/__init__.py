@@ -1,0 +1,20 @@
+"""Fused kernels for the layers that mix a sequence. Importing this package imports neither torch nor NumPy."""
+
+from seqfuse import _native, compat
+from seqfuse._calls import Call, LayoutWarning, record_calls
+from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
+from seqfuse.ops.attention import attention
+
+__version__: str = _native.version
+
+__all__ = [
+    "Call",
+    "LayoutWarning",
+    "attention",
+    "compat",
+    "cpu_isas",
+    "get_setting",
+    "override_settings",
+    "record_calls",
+    "set_setting",
+]

@@ -1,0 +1,16 @@
+from collections.abc import Callable
+from typing import Any
+
+from seqfuse.frameworks import Framework
+
+version: str
+cpu_isas: str
+cuda_images: str
+
+def get_setting(name: str, /) -> str: ...
+def set_setting(name: str, value: str, /) -> None: ...
+def set_observer(observer: Callable[[str, str, float, float, int, list[str]], None] | None, /) -> None: ...
+
+# One function per C entry point. The fields, in order, are listed in python/bindings/<operator>.cpp.
+def attention_forward(framework: Framework, /, *fields: Any) -> None: ...
+def attention_backward(framework: Framework, /, *fields: Any) -> None: ...

@@ -1,0 +1,33 @@
+"""The library's process-wide settings. Each starts from the environment variable SEQFUSE_<NAME>."""
+
+import contextlib
+from collections.abc import Iterator
+
+from seqfuse import _native
+
+
+def cpu_isas() -> list[str]:
+    """The instruction sets that this build can run on this CPU, best first: the choices of the `cpu_isa` setting."""
+    return _native.cpu_isas.split()
+
+
+def get_setting(name: str) -> str:
+    """A setting's current value."""
+    return _native.get_setting(name)
+
+
+def set_setting(name: str, value: str) -> None:
+    """Changes a setting for every thread. An unknown name or value raises ValueError, which lists the known ones."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name}: got {value!r}, expected a string")
+    _native.set_setting(name, value)
+
+
+@contextlib.contextmanager
+def override_settings(**values: str) -> Iterator[None]:
+    """Changes settings, for every thread, until the block ends: `with override_settings(cpu_isa="avx2"): ...`."""
+    with contextlib.ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(set_setting, name, get_setting(name))
+            set_setting(name, value)
+        yield

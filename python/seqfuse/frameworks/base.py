@@ -1,0 +1,102 @@
+"""The interface between operators and array libraries."""
+
+import abc
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from seqfuse._calls import report_copy
+
+Array: TypeAlias = Any  # a torch.Tensor, a numpy.ndarray, or anything else that speaks DLPack
+
+
+def wrong_type(value: object, name: str, expected: str) -> TypeError:
+    kind = type(value)
+    given = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    return TypeError(f"{name}: got {given}, expected {expected}")
+
+
+class Rule:
+    """An operator's derivative: a torch.autograd.Function that can be written without importing torch.
+
+    Both functions are static methods, and differ from torch's in two ways. `backward(ctx, saved, *gradients)` is
+    handed ctx.saved_tensors, which activation checkpointing lets be read only once. And the gradient of an output
+    that the loss did not use is None, never zeros. Differentiating `backward` raises.
+    """
+
+    name: ClassVar[str]  # the operator's, for errors and grad_fn
+    forward: ClassVar[Callable[..., Any]]
+    backward: ClassVar[Callable[..., tuple[Array, ...]]]
+
+
+class Framework(abc.ABC):
+    """One array library. The defaults suit a library with no autograd and no streams."""
+
+    array_type: type
+
+    # What the binding calls (python/bindings/entry.hpp).
+
+    def is_plain(self, array: Array) -> bool:
+        """Whether the binding may borrow `array` through DLPack's C exchange table, and skip export()."""
+        return False
+
+    @abc.abstractmethod
+    def export(self, array: Array, name: str, written: bool) -> object:
+        """A DLPack capsule of `array`, ready for use on stream(). Raises an error that names the argument."""
+
+    def stream(self, device_index: int) -> int:
+        return 0
+
+    def threads(self) -> int:
+        torch = sys.modules.get("torch")
+        return 0 if torch is None else int(torch.get_num_threads())
+
+    def workspace(self, like: Array, size: int) -> Array:
+        return self.empty(like, (size,), "uint8")
+
+    def dense_copy(self, array: Array, op: str, reason: str) -> Array:
+        report_copy(op, reason)
+        return self.copy(array)
+
+    # What operators call. New arrays are on the device of `like`, and a dtype is a name such as "float32".
+
+    def check(self, array: Array, name: str) -> None:
+        """Raises unless `array` is of a kind that the methods below can take."""
+        if not isinstance(array, self.array_type):
+            raise wrong_type(array, name, f"a {self.array_type.__module__}.{self.array_type.__name__} like the others")
+
+    @abc.abstractmethod
+    def empty(self, like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+        """A row-major array, by default of like's dtype."""
+
+    @abc.abstractmethod
+    def copy(self, array: Array) -> Array:
+        """A row-major copy in fresh memory."""
+
+    def empty_like(self, array: Array) -> Array:
+        """A dense array with the shape, the dtype and, if the library has strides, the memory order of `array`."""
+        return self.empty(array, array.shape)
+
+    def empty_rows_like(self, array: Array) -> Array:
+        """As empty_like, but row-major where the last axis would not be the innermost."""
+        return self.empty(array, array.shape)
+
+    def will_write(self, array: Array, name: str) -> None:
+        """Call before updating a caller's array in place: tells autograd, and refuses an immutable array."""
+        self.check(array, name)
+
+    def autocast(self, *arrays: Array) -> tuple[Array, ...]:
+        """The arrays in autocast's dtype if it is on. None and whatever else it does not apply to pass through."""
+        return arrays
+
+    def needs_grad(self, *arrays: Array) -> bool:
+        """Whether autograd must see a call on these arguments, any of which may be None."""
+        return False
+
+    def apply(self, rule: type[Rule], *arguments: Any) -> Any:
+        """Calls rule.forward(ctx, *arguments) under autograd. Only for use when needs_grad() says so."""
+        raise NotImplementedError(f"{rule.name}: only torch tensors have gradients")
+
+    def deterministic(self) -> bool:
+        """Whether the library's own switch asks for the same bits on every run."""
+        return False

@@ -1,0 +1,127 @@
+"""PyTorch 2.4 and newer. Small calls are won or lost here, so hot methods are torch's own C functions if possible."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from seqfuse.frameworks.base import Array, Framework, Rule
+
+_DTYPES: dict[str | None, torch.dtype | None] = {
+    name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
+}
+_DTYPES[None] = None
+
+
+class Torch(Framework):
+    array_type = Tensor
+
+    threads = staticmethod(torch.get_num_threads)
+    empty_like = staticmethod(torch.empty_like)  # type: ignore[assignment]
+    deterministic = staticmethod(torch._C._get_deterministic_algorithms)
+    if hasattr(torch._C, "_cuda_getCurrentRawStream"):
+        stream = staticmethod(torch._C._cuda_getCurrentRawStream)  # type: ignore[assignment]
+
+    def is_plain(self, array: Array) -> bool:
+        # DLPack has no word for a lazily negated or conjugated view, and the exchange table drops the flags.
+        return isinstance(array, Tensor) and not (array.is_neg() or array.is_conj())
+
+    def export(self, array: Array, name: str, written: bool) -> object:
+        self.check(array, name)
+        if not self.is_plain(array):
+            if written:
+                raise ValueError(f"{name}: got a lazily negated or conjugated view, expected one that can be written")
+            array = array.resolve_conj().resolve_neg()
+        try:
+            return torch._C._to_dlpack(array)
+        except (BufferError, RuntimeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(f"{name}: got a tensor that DLPack refuses ({reason}), expected an ordinary one") from None
+
+    def check(self, array: Array, name: str) -> None:
+        if not isinstance(array, Tensor):
+            super().check(array, name)
+        if not (array.is_cuda or array.is_cpu):
+            raise ValueError(f"{name}: got device {array.device}, expected cpu or cuda")
+        if array.layout is not torch.strided or array.is_nested:
+            kind = "a nested tensor" if array.is_nested else f"layout {array.layout}"
+            raise ValueError(f"{name}: got {kind}, expected a dense (strided) tensor")
+
+    def workspace(self, like: Array, size: int) -> Array:
+        return like.new_empty(size, dtype=torch.uint8)
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+        return like.new_empty(shape, dtype=_DTYPES[dtype])
+
+    def copy(self, array: Array) -> Array:
+        return array.detach().clone(memory_format=torch.contiguous_format)
+
+    def empty_rows_like(self, array: Array) -> Array:
+        result = torch.empty_like(array)
+        return result if result.stride()[-1:] == (1,) else array.new_empty(array.shape)
+
+    def will_write(self, array: Array, name: str) -> None:
+        self.check(array, name)
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+    def autocast(self, *arrays: Array) -> tuple[Array, ...]:
+        return tuple(map(_autocast, arrays)) if torch._C._is_any_autocast_enabled() else arrays
+
+    def needs_grad(self, *arrays: Array) -> bool:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays):
+            return True
+        return forward_ad._current_level >= 0  # autograd refuses a tangent that a direct call would drop
+
+    def apply(self, rule: type[Rule], *arguments: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(f"{rule.name}: torch.func transforms are not supported; use torch.autograd")
+        return _applier(rule)(*arguments)
+
+
+def _autocast(array: Array) -> Array:
+    if not isinstance(array, Tensor) or not array.is_floating_point() or array.dtype is torch.float64:
+        return array
+    device = "cuda" if array.is_cuda else "cpu"
+    return array.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else array
+
+
+@functools.cache
+def _applier(rule: type[Rule]) -> Callable[..., Any]:
+    """Makes the torch.autograd.Function of a rule, and returns its apply."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return rule.forward(ctx, *arguments)
+
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        saved = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return rule.backward(ctx, saved, *gradients)
+        return _FirstDerivative.apply(rule.name, lambda: rule.backward(ctx, saved, *gradients), *saved, *gradients)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type("Seqfuse" + rule.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    # Function.apply is a Python wrapper that serves torch.func and costs microseconds; this is the C function below.
+    applier: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return applier
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """A backward pass under create_graph=True. Its results hang from all that they depend on, so that asking for a
+    second derivative raises, where detached results would count as constants."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, compute: Callable[[], Any], *dependencies: Tensor | None) -> Any:
+        ctx.operator = name
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError(f"{ctx.operator}: double backward is not supported")
+
+
+FRAMEWORK = Torch()
