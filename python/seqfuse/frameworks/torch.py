@@ -1,6 +1,5 @@
 """PyTorch 2.4 and newer. Small calls are won or lost here, so hot methods are torch's own C functions if possible."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,8 @@ _DTYPES: dict[str | None, torch.dtype | None] = {
     name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
 }
 _DTYPES[None] = None
+
+_appliers: dict[type[Rule], Callable[..., Any]] = {}
 
 
 class Torch(Framework):
@@ -79,7 +80,7 @@ class Torch(Framework):
     def apply(self, rule: type[Rule], *arguments: Any) -> Any:
         if torch._C._are_functorch_transforms_active():
             raise NotImplementedError(f"{rule.name}: torch.func transforms are not supported; use torch.autograd")
-        return _applier(rule)(*arguments)
+        return (_appliers.get(rule) or _appliers.setdefault(rule, _make_applier(rule)))(*arguments)
 
 
 def _autocast(array: Array) -> Array:
@@ -89,8 +90,7 @@ def _autocast(array: Array) -> Array:
     return array.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else array
 
 
-@functools.cache
-def _applier(rule: type[Rule]) -> Callable[..., Any]:
+def _make_applier(rule: type[Rule]) -> Callable[..., Any]:
     """Makes the torch.autograd.Function of a rule, and returns its apply."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -101,12 +101,13 @@ def _applier(rule: type[Rule]) -> Callable[..., Any]:
         saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return rule.backward(ctx, saved, *gradients)
-        return _FirstDerivative.apply(rule.name, lambda: rule.backward(ctx, saved, *gradients), *saved, *gradients)
+        guard: Any = _FirstDerivative
+        return guard.apply(rule.name, lambda: rule.backward(ctx, saved, *gradients), *saved, *gradients)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type("Seqfuse" + rule.name.title().replace("_", ""), (torch.autograd.Function,), methods)
     # Function.apply is a Python wrapper that serves torch.func and costs microseconds; this is the C function below.
-    applier: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    applier: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return applier
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from seqfuse.cli import main
+
+sys.exit(main())

@@ -1,0 +1,28 @@
+"""The `seqfuse` command. Its flags and JSON are public; these modules are not."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import seqfuse
+from seqfuse.cli import bench
+from seqfuse.cli.errors import UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="seqfuse", description="Fused kernels for layers that mix a sequence.")
+    parser.add_argument("--version", action="version", version=f"seqfuse {seqfuse.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    bench.add_command(commands.add_parser)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except UsageError as error:
+        print(f"seqfuse {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader has gone, so nothing more may be flushed to it
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
