@@ -1,0 +1,9 @@
+/* The whole C interface. */
+#ifndef SEQFUSE_SEQFUSE_H_
+#define SEQFUSE_SEQFUSE_H_
+
+#include <seqfuse/attention.h>
+#include <seqfuse/core.h>
+#include <seqfuse/selective_scan.h>
+
+#endif /* SEQFUSE_SEQFUSE_H_ */
