@@ -28,12 +28,13 @@ Strided strided(const Tensor& tensor, int row_axis, int column_axis, Index... in
 
 namespace SF_ISA {
 
-// Fills `rows` rows of target, `pitch` floats apart. Each gets `columns` values and then zeros up to a whole number
-// of vectors. It is fast when either stride of the source is 1, so it also transposes.
-void load_tile(const Strided& source, int64_t rows, int64_t columns, float* target, int64_t pitch);
+// Fills `rows` rows of target, `pitch` floats apart. Each gets `columns` values, times `factor`, and then zeros up to a
+// whole number of vectors. It is fast when either stride of the source is 1, so it also transposes.
+void load_tile(const Strided& source, int64_t rows, int64_t columns, float* target, int64_t pitch, float factor = 1);
 
 // The reverse. It reads source rows in whole vectors, and writes only rows x columns elements.
-void store_tile(const float* source, int64_t pitch, int64_t rows, int64_t columns, const Strided& target);
+void store_tile(const float* source, int64_t pitch, int64_t rows, int64_t columns, const Strided& target,
+                float factor = 1);
 
 inline void load_row(const Strided& source, int64_t columns, float* target) {
   load_tile(source, 1, columns, target, 0);

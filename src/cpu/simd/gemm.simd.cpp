@@ -1,0 +1,71 @@
+#include "cpu/simd/gemm.hpp"
+
+#include "cpu/simd/memory.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace sf::cpu::SF_ISA {
+namespace {
+
+// A register tile holds its sums, one row of b and one element of a: 15 of 16 registers, or 29 of 32.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kRegisters / 8;
+static_assert((kTileRows + 1) * kTileVectors + 1 <= kRegisters);
+
+template <int kRows, int kVectors>
+HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& product) {
+  Vec sums[kRows][kVectors];
+  SF_UNROLL for (int i = 0; i < kRows; ++i) { SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = zeros(); }
+  for (int64_t left = product.depth; left > 0; --left, a.data += a.depth_stride, b.data += b.pitch) {
+    Vec row[kVectors];
+    SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) row[j] = load(b.data + j * kLanes);
+    SF_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Vec element = splat(a.data[i * a.row_stride]);
+      SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = mul_add(element, row[j], sums[i][j]);
+    }
+  }
+  if (product.accumulate) {
+    SF_UNROLL for (int i = 0; i < kRows; ++i) {
+      SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) sums[i][j] += load(c[i] + j * kLanes);
+    }
+  }
+  SF_UNROLL for (int i = 0; i < kRows; ++i) {
+    SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) store(sums[i][j], c[i] + j * kLanes);
+  }
+}
+
+// Covers kVectors columns of vectors with `tiles` tiles, one under another. That panel of b stays in the L1 cache.
+template <int kRows, int kVectors>
+HWY_NOINLINE void multiply_panel(LeftFactor a, Matrix b, Matrix c, const Product product, int64_t tiles) {
+  for (; tiles > 0; --tiles, a.data += kRows * a.row_stride, c = c.from(kRows)) {
+    multiply_tile<kRows, kVectors>(a, b, c, product);
+  }
+}
+
+// Covers the columns with the widest panels that fit. Few rows get wider tiles, to keep enough sums in flight.
+template <int kRows, int kVectors = (kRows <= 2 ? 8 / kRows : kTileVectors)>
+void multiply_rows(LeftFactor a, Matrix b, Matrix c, const Product& product, int64_t tiles, int64_t column = 0) {
+  constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
+  for (; column + kWidth - kLanes < product.columns; column += kWidth) {
+    multiply_panel<kRows, kVectors>(a, b.from(0, column), c.from(0, column), product, tiles);
+  }
+  if constexpr (kVectors > 1) multiply_rows<kRows, kVectors / 2>(a, b, c, product, tiles, column);
+}
+
+template <int kRows = kTileRows - 1>
+void multiply_remainder(LeftFactor a, Matrix b, Matrix c, const Product& product, int64_t rows) {
+  if (rows == kRows) return multiply_rows<kRows>(a, b, c, product, 1);
+  if constexpr (kRows > 1) multiply_remainder<kRows - 1>(a, b, c, product, rows);
+}
+
+}  // namespace
+
+void multiply(LeftFactor a, Matrix b, Matrix c, const Product& product) {
+  const int64_t tiles = product.rows / kTileRows;
+  const int64_t done = tiles * kTileRows;
+  if (tiles > 0) multiply_rows<kTileRows>(a, b, c, product, tiles);
+  a.data += done * a.row_stride;
+  multiply_remainder(a, b, c.from(done), product, product.rows - done);
+}
+
+}  // namespace sf::cpu::SF_ISA
+HWY_AFTER_NAMESPACE();
