@@ -5,13 +5,18 @@ from typing import Any
 
 import numpy
 
-from seqfuse.frameworks.base import Array, Framework
+from seqfuse.frameworks.base import Array, Framework, wrong_type
 from seqfuse.frameworks.dlpack import capsule_of
 
 
 class NumPy(Framework):
     array_type: type = numpy.ndarray
     module: Any = numpy
+
+    def check(self, array: Array, name: str) -> None:
+        super().check(array, name)
+        if hasattr(array, "mask"):
+            raise wrong_type(array, name, "an array without a mask")
 
     def export(self, array: Array, name: str, written: bool) -> object:
         self.check(array, name)
