@@ -23,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    if os.environ.get("SEQFUSE_TESTS_NEED_GPU") and not torch.cuda.is_available():
+        raise pytest.UsageError("SEQFUSE_TESTS_NEED_GPU is set, but torch sees no GPU")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
 
@@ -37,8 +39,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()  # other workers share the GPU
 
 
 @pytest.fixture(params=[*seqfuse.cpu_isas(), CUDA])

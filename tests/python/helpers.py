@@ -1,7 +1,9 @@
 """What every operator's tests share: the error bound, gradients, and memory that shows stray reads and writes."""
 
 import dataclasses
+import os
 
+import pytest
 import torch
 
 from seqfuse.frameworks.torch import FRAMEWORK
@@ -102,6 +104,13 @@ def surrounded_by_nan(tensor, margin=8):
     padded = tensor.new_full([*(size + 2 for size in outer), last + 2 * margin], torch.nan)
     inner = padded[(*(slice(1, size + 1) for size in outer), slice(margin, margin + last))]
     return inner.copy_(tensor)
+
+
+def require_memory(device, gib):
+    """Skips the test on a device that is too small for it."""
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (torch.cuda.mem_get_info()[1] if device == "cuda" else host) < gib << 30:
+        pytest.skip(f"needs {gib} GiB of memory")
 
 
 def with_huge_stride(tensor, axis, stride):

@@ -1,0 +1,103 @@
+"""Seeded attention problems with their reference results, which are computed once for all instruction sets."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+import seqfuse
+from helpers import assert_within_bound, run_with_gradients, widen
+from seqfuse.reference.attention import attention as reference
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+HEAD_SIZES = [64, 128, 256]
+TILES = {"cuda": [64, 80, 96, 128, 176, 192], "cpu": [6, 12, 16, 48, 64, 128, 256]}
+
+
+def require_kernel(device, dtype=torch.bfloat16):
+    if device == "cuda" and dtype == torch.float32:
+        pytest.skip("float32 is for the CPU")
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("attention needs a Hopper GPU")
+
+
+def dtype_name(value):
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    queries: int
+    keys: int
+    head_size: int = 64
+    dtype: torch.dtype = torch.bfloat16
+    device: str = "cpu"
+    batch: int = 2
+    heads: int = 2
+    kv_heads: int = 2
+    causal: bool = False
+    scale: float | None = None
+
+    def tensors(self):
+        """q, k, v and dout, as (batch, length, heads, head_size). Small ones have the same values on every device."""
+        require_kernel(self.device, self.dtype)
+        like_q = (self.batch, self.queries, self.heads, self.head_size)
+        like_k = (self.batch, self.keys, self.kv_heads, self.head_size)
+        source = self.device if torch.Size(like_q).numel() + torch.Size(like_k).numel() > 1 << 21 else "cpu"
+        generator = torch.Generator(source).manual_seed(self.queries * 1009 + self.keys)
+        shapes = (like_q, like_k, like_k, like_q)
+        return [torch.randn(each, generator=generator, device=source).to(self.device, self.dtype) for each in shapes]
+
+    def run(self, q, k, v, dout, function=seqfuse.attention, dlse=None, **options):
+        """Returns a dict of out, lse, dq, dk and dv."""
+        function = functools.partial(function, causal=self.causal, scale=self.scale, return_lse=True, **options)
+        return run_with_gradients(function, {"q": q, "k": k, "v": v}, {"out": dout, "lse": dlse})
+
+    def references(self, q, k, v, dout, dlse=None):
+        """The results in float64, and those of plain PyTorch in the problem's dtype."""
+        return self.run(*map(widen, (q, k, v)), dout, reference, dlse), self.run(q, k, v, dout, reference, dlse)
+
+    def judge(self, results, tensors, references=None):
+        exact, plain = references or self.references(*tensors)
+        floors = self._floors(*tensors) if self.keys == 1 and self.queries and self.batch else {}
+        failures = []
+        for name, value in results.items():
+            assert value.dtype == (torch.float32 if name == "lse" else self.dtype)
+            try:
+                assert_within_bound(value, exact[name], plain[name], name, floor=floors.get(name, 0))
+            except AssertionError as error:
+                failures.append(str(error))
+        assert not failures, "\n".join([str(self), *failures])
+
+    def check(self, **options):
+        tensors, references = _solved_once(self) if self.device == "cpu" else _solved(self)
+        self.judge(self.run(*tensors, **options), tensors, references)
+
+    def _floors(self, q, k, v, dout):
+        """With one key, dq and dk are multiples of dout . v - dout . out. That is zero on paper and in PyTorch, but
+        here it is two float32 sums taken in different orders, so it is as large as their rounding."""
+        q, k, v, dout = map(widen, (q, k, v, dout))
+        scale = self.head_size**-0.5 if self.scale is None else self.scale
+        rounding = torch.finfo(torch.float32).eps * scale * float(dout.norm(dim=3).max() * v.norm(dim=3).max())
+        return {"dq": rounding * float(k.abs().max()), "dk": rounding * float(q.norm(dim=(1, 2)).max())}
+
+
+def _solved(problem):
+    tensors = problem.tensors()
+    return tensors, problem.references(*tensors)
+
+
+_solved_once = functools.lru_cache(maxsize=64)(_solved)
+
+
+def check_all(problems, **options):
+    """Checks every problem before it fails, since the pattern of failures says where a kernel is wrong."""
+    problems, failures = list(problems), []
+    assert problems
+    for problem in problems:
+        try:
+            problem.check(**options)
+        except AssertionError as error:
+            failures.append(str(error))
+    assert not failures, f"{len(failures)} of {len(problems)} failed:\n" + "\n".join(failures[:8])

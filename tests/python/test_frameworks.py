@@ -1,0 +1,191 @@
+"""Arrays of each library, through attention."""
+
+import numpy
+import pytest
+import torch
+
+import seqfuse
+from attention_cases import Problem
+from helpers import assert_same_bits
+from seqfuse import _native
+from seqfuse.frameworks import framework_of
+
+
+@pytest.fixture(params=[torch.float32, torch.float16], ids=["float32", "float16"])
+def tensors(request):
+    return Problem(9, 11, 16, request.param, heads=4).tensors()[:3]
+
+
+def assert_matches_torch(arrays, tensors, array_type):
+    results = seqfuse.attention(*arrays, causal=True, return_lse=True)
+    for actual, expected in zip(results, seqfuse.attention(*tensors, causal=True, return_lse=True), strict=True):
+        assert isinstance(actual, array_type)
+        assert_same_bits(torch.from_dlpack(actual), expected)
+
+
+class Lender:
+    """An array that has the DLPack protocol, as it was before version 1, and nothing else."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class TestNumPy:
+    def test_results(self, tensors):
+        assert_matches_torch([each.numpy() for each in tensors], tensors, numpy.ndarray)
+
+    def test_negative_and_odd_strides(self, tensors):
+        q, k, v = (each.numpy() for each in tensors)
+        arrays = numpy.asfortranarray(q), k[:, ::-1].copy()[:, ::-1], v[..., ::-1].copy()[..., ::-1]
+        assert_matches_torch(arrays, tensors, numpy.ndarray)
+
+    def test_read_only_arrays_are_not_copied(self, tensors):
+        q, k, v = tensors
+        arrays = [numpy.broadcast_to(each[:1].numpy(), each.shape) for each in tensors]
+        with seqfuse.record_calls() as calls:
+            assert_matches_torch(arrays, [q[[0, 0]], k[[0, 0]], v[[0, 0]]], numpy.ndarray)
+        assert calls[0].copied == ()
+        assert not arrays[0].flags.writeable
+
+    def test_a_misaligned_array(self, tensors):
+        q, k, v = (each.numpy() for each in tensors)
+        misaligned = numpy.frombuffer(b"\0" + q.tobytes(), q.dtype, offset=1).reshape(q.shape)
+        assert_matches_torch([misaligned, k, v], tensors, numpy.ndarray)
+
+    def test_a_read_only_output_is_refused(self, tensors):
+        q, k, v = (each.numpy() for each in tensors)
+        out = numpy.broadcast_to(numpy.zeros_like(q), q.shape)
+        with pytest.raises(ValueError, match="^out: got a read-only array"):
+            _native.attention_forward(framework_of(q, "q"), q, k, v, out, *[None] * 5)
+        assert not out.any()
+
+    @pytest.mark.parametrize("dtype", [">f4", "O", "f8"])
+    def test_a_dtype_that_cannot_be_used(self, tensors, dtype):
+        q, k, v = (each.numpy() for each in tensors)
+        with pytest.raises(ValueError, match="^k: got .*dtype"):
+            seqfuse.attention(q, k.astype(dtype), v)
+
+    def test_a_masked_array_is_refused(self, tensors):
+        q, k, v = (each.numpy() for each in tensors)
+        with pytest.raises(TypeError, match="^k: got .*MaskedArray"):
+            seqfuse.attention(q, numpy.ma.masked_less(k, 0), v)
+
+
+class TestTorch:
+    def test_with_and_without_the_exchange_table(self, device):
+        class Old(torch.Tensor):
+            __dlpack_c_exchange_api__ = None
+
+        tensors = Problem(9, 11, device=device).tensors()[:3]
+        assert_matches_torch([each.as_subclass(Old) for each in tensors], tensors, torch.Tensor)
+
+    def test_parameters(self, tensors):
+        out = seqfuse.attention(*map(torch.nn.Parameter, tensors))
+        assert type(out) is torch.Tensor
+        assert_same_bits(out, seqfuse.attention(*tensors))
+
+    @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
+    def test_a_lazily_negated_view(self, tensors, which):
+        lazy = list(tensors)
+        lazy[which] = torch._neg_view(-tensors[which])
+        assert_matches_torch(lazy, tensors, torch.Tensor)
+
+    def test_a_lazy_view_is_never_written(self, tensors):
+        out = torch._neg_view(torch.zeros_like(tensors[0]))
+        with pytest.raises(ValueError, match="^out: got a lazily negated"):
+            _native.attention_forward(framework_of(out, "q"), *tensors, out, *[None] * 5)
+
+    @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+    @pytest.mark.parametrize("name", "qv")
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda x: x.to("meta"), "device meta"),
+            (lambda x: x.to_sparse(), "layout torch.sparse_coo"),
+            (lambda x: torch.nested.as_nested_tensor(list(x)), "a nested tensor"),
+        ],
+    )
+    def test_a_tensor_without_plain_memory(self, tensors, name, change, message):
+        inputs = dict(zip("qkv", tensors, strict=True))
+        with pytest.raises(ValueError, match=f"^{name}: got {message}, expected "):
+            seqfuse.attention(**inputs | {name: change(inputs[name])})
+
+    def test_an_update_in_place_is_seen_by_autograd(self):
+        state = torch.ones(3)
+        loss = (state * torch.ones(3, requires_grad=True)).sum()
+        framework_of(state, "state").will_write(state, "state")
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    @pytest.mark.gpu
+    def test_pinned_memory_is_on_the_cpu(self, tensors):
+        assert_matches_torch([each.pin_memory() for each in tensors], tensors, torch.Tensor)
+
+
+def test_mixed_libraries_and_other_objects(tensors):
+    q, k, v = tensors
+    with pytest.raises(TypeError, match="^k: got numpy.ndarray, expected a torch.Tensor"):
+        seqfuse.attention(q, k.numpy(), v)
+    with pytest.raises(TypeError, match="^v: got torch.Tensor, expected a numpy.ndarray"):
+        seqfuse.attention(q.numpy(), k.numpy(), v)
+    with pytest.raises(TypeError, match="^q: got list, expected a torch, NumPy"):
+        seqfuse.attention(q.tolist(), k, v)
+    with pytest.raises(TypeError, match="^v: got float, expected a torch.Tensor"):
+        seqfuse.attention(q.requires_grad_(), k, 1.0)
+
+
+def test_a_bare_dlpack_array_gives_numpy_results(tensors):
+    arrays = [Lender(each.transpose(1, 3).contiguous().transpose(1, 3).numpy()) for each in tensors]
+    assert_matches_torch(arrays, tensors, numpy.ndarray)
+
+
+@pytest.mark.gpu
+def test_a_bare_dlpack_array_on_the_gpu_is_refused():
+    with pytest.raises(NotImplementedError, match="^q: got DLPack device type 2, expected the CPU"):
+        seqfuse.attention(*[Lender(torch.zeros(1, 1, 1, 64, dtype=torch.float16, device="cuda"))] * 3)
+
+
+def test_an_array_api_library():
+    xp = pytest.importorskip("array_api_strict")
+    tensors = Problem(9, 11, 16, torch.float32).tensors()[:3]
+    arrays = [xp.asarray(numpy.asfortranarray(each.numpy())) for each in tensors]
+    assert_matches_torch(arrays, tensors, type(arrays[0]))
+
+
+class TestJax:
+    @pytest.fixture
+    def jax(self):
+        jax = pytest.importorskip("jax")
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield jax
+
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_results(self, jax, dtype):
+        tensors = Problem(9, 11, 16, getattr(torch, dtype)).tensors()[:3]
+        arrays = [jax.numpy.asarray(each.float().numpy()).astype(dtype) for each in tensors]
+        assert_matches_torch(arrays, tensors, jax.Array)
+        assert not jax.numpy.zeros_like(arrays[0]).any()  # results do not share a cached constant
+
+    def test_tracers_and_updates_in_place_are_refused(self, jax):
+        x = jax.numpy.ones((1, 2, 1, 8))
+        with pytest.raises(NotImplementedError, match="^q: got a tracer"):
+            jax.jit(seqfuse.attention)(x, x, x)
+        with pytest.raises(ValueError, match="^state: got an immutable JAX array"):
+            framework_of(x, "x").will_write(x, "state")
+
+
+@pytest.mark.gpu
+def test_cupy_on_a_side_stream():
+    cupy = pytest.importorskip("cupy")
+    tensors = Problem(130, 150, dtype=torch.float16, device="cuda").tensors()[:3]
+    expected = seqfuse.attention(*tensors).cpu()
+    with cupy.cuda.Stream(non_blocking=True):
+        out = seqfuse.attention(*(cupy.asarray(each.cpu().numpy()) for each in tensors))
+        assert isinstance(out, cupy.ndarray)
+        assert_same_bits(torch.from_numpy(out.get()), expected)
