@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstring>
+#include <optional>
 #include <string_view>
 
 #include "array.hpp"
@@ -22,7 +23,7 @@ class Call {
     }
   }
 
-  void run() {
+  Object run() {
     sf_context context = make_context();
     sf_plan plan{.struct_size = sizeof plan};
     sf_status status = SF_OK;
@@ -31,6 +32,7 @@ class Call {
     } while (status == SF_UNSUPPORTED_LAYOUT && copy_input(sf_last_error_argument()));
     check(status);
 
+    Object checkpoints = checkpoints_index_ ? allocate_checkpoints(*checkpoints_index_, plan) : none();
     Object workspace;
     Array workspace_array;
     if (plan.workspace_bytes > 0) {
@@ -46,6 +48,7 @@ class Call {
     PyEval_RestoreThread(interpreter);
     check(status);
     if (current_observer != nullptr) report(plan);
+    return checkpoints;
   }
 
  private:
@@ -64,6 +67,10 @@ class Call {
       store(field.offset, arrays_[index].tensor());
       return;
     }
+    if (field.kind == Field::kCheckpoints) {
+      if (value == Py_True) checkpoints_index_ = index;
+      return;
+    }
     if (field.kind == Field::kInteger) {
       store<int64_t>(field.offset, PyLong_AsLongLong(value));
     } else {
@@ -74,6 +81,16 @@ class Call {
       const char* expected = field.kind == Field::kInteger ? "an integer or a bool" : "a number";
       raise(PyExc_TypeError, "%s: got %R, expected %s", field.name, value, expected);
     }
+  }
+
+  Object allocate_checkpoints(size_t index, const sf_plan& plan) {
+    static PyObject* const method = interned("empty");
+    static PyObject* const dtype = interned("float32");
+    const Object shape = owned(Py_BuildValue("(L)", static_cast<long long>(plan.checkpoint_elements)));
+    Object array = call_method(framework_, method, values_[0], shape.get(), dtype);
+    arrays_[index].borrow(array.get(), entry_.fields[index].name, /*written=*/true, framework_);
+    store(entry_.fields[index].offset, arrays_[index].tensor());
+    return array;
   }
 
   sf_context make_context() const {
@@ -121,6 +138,7 @@ class Call {
   const Entry& entry_;
   PyObject* framework_;
   PyObject* const* values_;
+  std::optional<size_t> checkpoints_index_;  // the field, if they are asked for
   alignas(int64_t) std::array<std::byte, (Entry::kMaxFields + 1) * sizeof(int64_t)> args_{};
   std::array<Object, Entry::kMaxFields> copies_;
   std::array<Array, Entry::kMaxFields> arrays_;
@@ -147,10 +165,10 @@ std::vector<const Entry*>& Entry::all() {
   return entries;
 }
 
-void call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
+Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
   const Py_ssize_t expected = std::ssize(entry.fields) + 1;
   if (count != expected) raise(PyExc_TypeError, "%s: got %zd arguments, expected %zd", entry.name, count, expected);
-  Call(entry, arguments[0], arguments + 1).run();
+  return Call(entry, arguments[0], arguments + 1).run();
 }
 
 void set_observer(PyObject* observer) {

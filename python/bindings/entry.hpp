@@ -22,7 +22,7 @@
 namespace sf::python {
 
 struct Field {
-  enum Kind : uint8_t { kInput, kOutput, kInteger, kReal };
+  enum Kind : uint8_t { kInput, kOutput, kCheckpoints, kInteger, kReal };
 
   const char* name;
   Kind kind;
@@ -45,6 +45,13 @@ Field input(const char* name, const DLTensor* Args::* member) {
 template <class Args>
 Field output(const char* name, const DLTensor* Args::* member) {
   return field(name, Field::kOutput, member);
+}
+
+// A forward pass's checkpoints, whose size only the plan knows. Given True, the function allocates them and
+// returns them.
+template <class Args>
+Field checkpoints(const DLTensor* Args::* member) {
+  return field("checkpoints", Field::kCheckpoints, member);
 }
 
 template <class Args>
@@ -86,8 +93,8 @@ struct Entry {
   std::function<sf_status(const void*, const sf_context*)> run;
 };
 
-// Plans and runs the entry point on (framework, *fields).
-void call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count);
+// Plans and runs the entry point on (framework, *fields). Returns the checkpoints, or None.
+Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count);
 
 // After each call, observer(op, kernel, flops, bytes, workspace_bytes, copied_arguments) is called; None stops that.
 void set_observer(PyObject* observer);

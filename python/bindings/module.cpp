@@ -10,10 +10,8 @@ namespace {
 
 // `self` is a capsule that holds the Entry.
 PyObject* call_entry(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-  return from_python([&] {
-    call(*static_cast<const Entry*>(PyCapsule_GetPointer(self, nullptr)), arguments, count);
-    return none();
-  });
+  return from_python(
+      [&] { return call(*static_cast<const Entry*>(PyCapsule_GetPointer(self, nullptr)), arguments, count); });
 }
 
 PyObject* set_setting(PyObject* /*module*/, PyObject* arguments) {
