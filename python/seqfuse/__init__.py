@@ -4,6 +4,7 @@ from seqfuse import _native, compat
 from seqfuse._calls import Call, LayoutWarning, record_calls
 from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
 from seqfuse.ops.attention import attention
+from seqfuse.ops.selective_scan import selective_scan
 
 __version__: str = _native.version
 
@@ -16,5 +17,6 @@ __all__ = [
     "get_setting",
     "override_settings",
     "record_calls",
+    "selective_scan",
     "set_setting",
 ]
