@@ -1,0 +1,113 @@
+// What the plan and the kernels of the causal convolution agree on.
+#pragma once
+
+#include <cstdint>
+
+#include "core/integer.hpp"
+#include "ops/causal_conv1d/spans.hpp"
+
+namespace sf::cuda::conv {
+
+using sf::conv::clamped;
+using sf::conv::IndexList;
+using sf::conv::Sequence;
+using sf::conv::Span;
+using sf::conv::Spans;
+
+// Kernels are built for up to 4 taps and for up to 8. Taps beyond the width are switched off, not multiplied by zero.
+inline constexpr int kFewTaps = 4;
+inline constexpr int kManyTaps = 8;
+
+inline constexpr int kVectorBytes = 16;
+
+inline constexpr int kThreads = 128;
+
+// Channel-first: the vectors of tokens that a thread has in flight.
+inline constexpr int kForwardVectors = 2;
+SF_HOST_DEVICE constexpr int backward_vectors(int taps) { return taps == kFewTaps ? 2 : 1; }
+
+// Channel-last: the weights that a thread holds, which decide how many channels it takes, and the tokens it loads at
+// once.
+inline constexpr int kForwardWeights = 16;
+inline constexpr int kBackwardWeights = 16;
+inline constexpr int kForwardBurst = 4;
+inline constexpr int kBackwardBurst = 4;
+
+// The sum over parts: a block adds up this many channels of one tap, with this many threads on each.
+inline constexpr int kSumChannels = 32;
+inline constexpr int kSumRows = 8;
+
+// x, a state or one of their gradients. `data` is null for one that was left out.
+struct Activations {
+  void* data;
+  int64_t row_stride;
+  int64_t channel_stride;
+  int64_t token_stride;
+
+  SF_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <class T>
+  SF_HOST_DEVICE T* at(int64_t row, int64_t channel, int64_t token) const {
+    return static_cast<T*>(data) + row * row_stride + channel * channel_stride + token * token_stride;
+  }
+};
+
+// The weight, the bias or one of their gradients, whose dtypes are known only at run time.
+struct Coefficients {
+  enum Format : uint8_t { kFloat32, kFloat16, kBFloat16 };
+
+  char* data;
+  int64_t channel_bytes;
+  int64_t tap_bytes;
+  Format format;
+};
+
+struct FilterParams {
+  Coefficients weight;
+  Coefficients bias;
+  uint32_t channels;
+  int width;
+  bool silu;
+};
+
+// A team of threads works on one span at a time: along its tokens if channel-first, else across channels. The teams
+// that share a channel are its parts, and part i takes spans i, i + parts and so on.
+struct Params {
+  FilterParams filter;
+  Activations x;
+  Activations initial_state;
+  Activations seq_idx;      // its channel stride is 0
+  Activations out;          // backward: dx
+  Activations final_state;  // backward: its gradient
+  Activations dout;
+  Activations dinitial_state;
+  Spans spans;
+  uint32_t parts;
+  int team_log2;
+  uint32_t tiles;  // channel-last: the teams that span the channels
+  float* sums;     // backward: (rows, width + 1, channels), shares of dweight and then dbias
+};
+
+struct SumParams {
+  const float* sums;
+  uint32_t rows;
+  uint32_t channels;
+  int width;
+  Coefficients dweight;
+  Coefficients dbias;
+};
+
+struct UpdateParams {
+  FilterParams filter;
+  Activations x;
+  Activations state;
+  Activations out;
+  IndexList state_indices;
+  IndexList cache_seqlens;
+  int64_t length;
+  int64_t slots;
+  int columns;
+  uint32_t blocks_per_item;
+};
+
+}  // namespace sf::cuda::conv

@@ -1,0 +1,221 @@
+#include "cuda/causal_conv1d/plan.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "core/error.hpp"
+#include "core/expect.hpp"
+#include "cuda/causal_conv1d/params.hpp"
+#include "cuda/driver/stream.hpp"
+
+namespace sf::cuda {
+namespace {
+
+using namespace conv;
+
+constexpr std::string_view kStatesImage = "causal_conv1d/states";
+constexpr int kWarp = 32;
+constexpr int kOldestArch = 80;
+
+// Backward: the spans that a channel-first team takes before it writes its sums, and the most rows of those.
+constexpr int64_t kSpansPerPart = 4;
+constexpr int64_t kMaxSumRows = 1024;
+
+// Channel-last: the tokens of a span, and those that a thread walks for one load of its filters.
+constexpr int kForwardSpan = 32;
+constexpr int kBackwardSpan = 64;
+constexpr int kForwardWalk = 64;
+constexpr int kBackwardWalk = 128;
+
+int taps_for(const Conv& p) { return p.width <= kFewTaps ? kFewTaps : kManyTaps; }
+
+std::string kernel_name(const Conv& p, std::string_view job) {
+  return concat("sf_causal_conv1d_", job, "_", short_name(p.x.dtype), "_w", taps_for(p));
+}
+
+void expect_supported(const Device& device) {
+  if (device.arch >= kOldestArch) return;
+  unsupported("x", "got a GPU of compute capability ", device.arch / 10, ".", device.arch % 10,
+              ", expected 8.0 or newer");
+}
+
+int log2_ceil(int64_t value) { return std::countr_zero(std::bit_ceil(static_cast<uint64_t>(value))); }
+
+// Fewer threads than this leave the memory system waiting.
+int64_t threads_to_fill(const Device& device) { return int64_t{device.multiprocessors} * 1024; }
+
+// Whether the tensor's lines along `axis` are dense and start at multiples of `count` elements.
+bool has_packets(const Tensor& tensor, int axis, int64_t count) {
+  const auto alignment = std::min<uintptr_t>(count * size_of(tensor.dtype), kVectorBytes);
+  bool fits = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
+  for (int each = 0; each < tensor.rank; ++each) {
+    const int64_t stride = tensor.strides[each];
+    fits = fits &&
+           (tensor.shape[each] <= 1 || (each == axis ? stride == 1 : stride * size_of(tensor.dtype) % alignment == 0));
+  }
+  return fits;
+}
+
+ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
+  for (const Tensor* input : {&p.x, &dout}) expect_contiguous_along(*input, 2);
+  expect_contiguous_along(p.seq_idx, 1);
+
+  const int tokens = kVectorBytes / static_cast<int>(size_of(p.x.dtype));
+  const int max_shift = has_packets(result, 2, tokens) ? 0 : tokens - 1;
+  const int per_thread = tokens * (dout ? backward_vectors(taps_for(p)) : kForwardVectors);
+  const int64_t typical_length = p.batch * p.length / std::max<int64_t>(p.sequences, 1);
+
+  ConvPlan plan;
+  plan.image = "causal_conv1d/channel_first";
+  plan.kernel = kernel_name(p, dout ? "backward_channel_first" : "forward_channel_first");
+  plan.team_log2 = log2_ceil(std::min<int64_t>(ceil_div(typical_length + max_shift, per_thread), kWarp));
+  plan.spans = p.spans(per_thread << plan.team_log2, max_shift);
+  plan.parts = plan.spans.count;
+  if (dout) {
+    const int64_t filling = ceil_div(threads_to_fill(device), std::max<int64_t>(p.channels, 1) << plan.team_log2);
+    const int64_t wanted = std::max(ceil_div(plan.spans.count, kSpansPerPart), filling);
+    plan.sum_rows = plan.parts = std::min({wanted, plan.spans.count, std::max(kMaxSumRows, filling)});
+  }
+  if (plan.parts * p.channels > std::numeric_limits<int32_t>::max()) {
+    unsupported("x", "got ", plan.parts * p.channels, " runs of tokens over all channels, expected under 2^31");
+  }
+  plan.blocks = ceil_div(plan.parts * p.channels << plan.team_log2, kThreads);
+  return plan;
+}
+
+ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
+  const int taps = taps_for(p);
+  const int packet = (dout ? kBackwardWeights : kForwardWeights) / taps;
+  const bool packed = p.channels % packet == 0 && has_packets(p.x, 1, packet) && has_packets(dout, 1, packet) &&
+                      has_packets(result, 1, packet);
+  const int64_t threads = std::max<int64_t>(packed ? p.channels / packet : p.channels, 1);
+
+  ConvPlan plan;
+  plan.image = "causal_conv1d/channel_last";
+  plan.kernel = kernel_name(p, concat(dout ? "backward" : "forward", packed ? "_channel_last" : "_strided"));
+  plan.team_log2 = log2_ceil(std::min<int64_t>(threads, kWarp));
+  plan.tiles = ceil_div(threads, 1 << plan.team_log2);
+
+  // A small problem gets shorter walks, until it fills the GPU.
+  const int64_t tokens = p.batch * p.length;
+  const int64_t share = tokens * threads / threads_to_fill(device);
+  const int walk =
+      static_cast<int>(std::bit_floor(std::clamp<uint64_t>(share, 2 * taps, dout ? kBackwardWalk : kForwardWalk)));
+  // Backward walks taps - 1 tokens past a span, and whole bursts of them in all.
+  plan.spans = p.spans(dout ? std::min(walk, kBackwardSpan) - (taps - 1) : std::min(walk, kForwardSpan));
+  const int64_t teams = kThreads >> plan.team_log2;
+  const int64_t spans_per_part = std::max<int64_t>(plan.spans.count * walk / std::max<int64_t>(tokens, 1), 1);
+  plan.parts = ceil_div(plan.spans.count, std::min<int64_t>(spans_per_part, walk));
+  if (dout) plan.parts = std::min(plan.parts, kMaxSumRows * teams);
+  plan.sum_rows = ceil_div(plan.parts, teams);
+  plan.blocks = p.channels > 0 ? plan.sum_rows * plan.tiles : 0;
+  return plan;
+}
+
+// The layout of `result`, which is out or dx, picks the kernel: scattered stores cost more than scattered loads.
+ConvPlan plan_pass(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
+  expect_supported(device);
+  const bool channel_first = p.length > 1 && result.strides[2] == 1;
+  return (channel_first ? plan_channel_first : plan_channel_last)(p, result, dout, device);
+}
+
+Activations activations(const Tensor& tensor) {
+  return {tensor.data, tensor.strides[0], tensor.strides[1], tensor.strides[2]};
+}
+
+Coefficients coefficients(const Tensor& tensor) {
+  const int64_t size = size_of(tensor.dtype);
+  const auto half = tensor.dtype == DType::kFloat16 ? Coefficients::kFloat16 : Coefficients::kBFloat16;
+  return {.data = static_cast<char*>(tensor.data),
+          .channel_bytes = tensor.strides[0] * size,
+          .tap_bytes = tensor.strides[1] * size,
+          .format = tensor.dtype == DType::kFloat32 ? Coefficients::kFloat32 : half};
+}
+
+FilterParams filter_params(const Conv& p) {
+  return {coefficients(p.weight), coefficients(p.bias), static_cast<uint32_t>(p.channels), p.width, p.silu};
+}
+
+Params pass_params(const Conv& p, const ConvPlan& plan, const Tensor& result, const Tensor& final_state) {
+  return {.filter = filter_params(p),
+          .x = activations(p.x),
+          .initial_state = activations(p.initial_state),
+          .seq_idx = {p.seq_idx.data, p.seq_idx.strides[0], 0, p.seq_idx.strides[1]},
+          .out = activations(result),
+          .final_state = activations(final_state),
+          .spans = plan.spans,
+          .parts = static_cast<uint32_t>(plan.parts),
+          .team_log2 = plan.team_log2,
+          .tiles = static_cast<uint32_t>(plan.tiles)};
+}
+
+LaunchShape shape_of(int64_t blocks, int threads = kThreads) {
+  return {.blocks = blocks, .threads = threads, .overlaps_prior = true};
+}
+
+LaunchShape one_thread_a_line(const Conv& p) { return shape_of(ceil_div(p.sequences * p.channels, kThreads)); }
+
+}  // namespace
+
+ConvPlan plan(const ConvForward& problem, const Device& device) { return plan_pass(problem, problem.out, {}, device); }
+
+ConvPlan plan(const ConvBackward& problem, const Device& device) {
+  ConvPlan plan = plan_pass(problem, problem.dx, problem.dout, device);
+  plan.sums = plan.reserve<float>(plan.sum_rows * (problem.width + 1) * problem.channels);
+  return plan;
+}
+
+Plan plan(const ConvUpdate& problem, const Device& device) {
+  expect_supported(device);
+  return {.kernel = kernel_name(problem, "update")};
+}
+
+void launch(const ConvForward& p, const ConvPlan& plan, const Device& device, const Resources& resources) {
+  const Stream stream(device, resources.stream);
+  const Params params = pass_params(p, plan, p.out, p.final_state);
+  stream.launch(plan.image, plan.kernel, shape_of(plan.blocks), params);
+  if (!p.final_state) return;
+  const char* kernel =
+      size_of(p.x.dtype) == 4 ? "sf_causal_conv1d_final_state_b32" : "sf_causal_conv1d_final_state_b16";
+  stream.launch(kStatesImage, kernel, one_thread_a_line(p), params);
+}
+
+void launch(const ConvBackward& p, const ConvPlan& plan, const Device& device, const Resources& resources) {
+  const Stream stream(device, resources.stream);
+  Params params = pass_params(p, plan, p.dx, p.dfinal_state);
+  params.dout = activations(p.dout);
+  params.dinitial_state = activations(p.dinitial_state);
+  params.sums = resources[plan.sums];
+  stream.launch(plan.image, plan.kernel, shape_of(plan.blocks), params);
+
+  const SumParams sum_params{.sums = params.sums,
+                             .rows = static_cast<uint32_t>(plan.sum_rows),
+                             .channels = params.filter.channels,
+                             .width = p.width,
+                             .dweight = coefficients(p.dweight),
+                             .dbias = coefficients(p.dbias)};
+  const int64_t sum_blocks = ceil_div(p.channels, kSumChannels) * (p.width + 1);
+  stream.launch(kStatesImage, "sf_causal_conv1d_filter_gradient", shape_of(sum_blocks, kSumChannels * kSumRows),
+                sum_params);
+  if (p.dfinal_state || p.dinitial_state) {
+    stream.launch(kStatesImage, kernel_name(p, "state_gradients"), one_thread_a_line(p), params);
+  }
+}
+
+void launch(const ConvUpdate& p, const Plan& plan, const Device& device, const Resources& resources) {
+  const UpdateParams params{.filter = filter_params(p),
+                            .x = activations(p.x),
+                            .state = activations(p.state),
+                            .out = activations(p.out),
+                            .state_indices = index_list(p.state_indices),
+                            .cache_seqlens = index_list(p.cache_seqlens),
+                            .length = p.length,
+                            .slots = p.slots,
+                            .columns = static_cast<int>(p.columns),
+                            .blocks_per_item = static_cast<uint32_t>(ceil_div(p.channels, kThreads))};
+  const int64_t blocks = p.length > 0 ? p.batch * params.blocks_per_item : 0;
+  Stream(device, resources.stream).launch(kStatesImage, plan.kernel, shape_of(blocks), params);
+}
+
+}  // namespace sf::cuda
