@@ -4,6 +4,7 @@ from seqfuse import _native, compat
 from seqfuse._calls import Call, LayoutWarning, record_calls
 from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
 from seqfuse.ops.attention import attention
+from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from seqfuse.ops.selective_scan import selective_scan
 
 __version__: str = _native.version
@@ -12,6 +13,8 @@ __all__ = [
     "Call",
     "LayoutWarning",
     "attention",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "compat",
     "cpu_isas",
     "get_setting",
