@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cpu/lookahead.hpp"
 #include "cpu/matrix.hpp"
 
 namespace sf::cpu {
@@ -22,6 +23,7 @@ struct Product {
   int64_t columns;  // counts as the next whole number of vectors
   int64_t depth;
   bool accumulate = false;
+  Lookahead* lookahead = nullptr;  // advanced a little with each register tile
 };
 
 namespace SF_ISA {

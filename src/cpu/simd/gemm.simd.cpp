@@ -11,10 +11,13 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 static_assert((kTileRows + 1) * kTileVectors + 1 <= kRegisters);
 
+constexpr int64_t kLookaheadBytes = int64_t{256} * kTileVectors;
+
 template <int kRows, int kVectors>
 HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& product) {
   Vec sums[kRows][kVectors];
   SF_UNROLL for (int i = 0; i < kRows; ++i) { SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = zeros(); }
+#pragma GCC unroll 4
   for (int64_t left = product.depth; left > 0; --left, a.data += a.depth_stride, b.data += b.pitch) {
     Vec row[kVectors];
     SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) row[j] = load(b.data + j * kLanes);
@@ -37,6 +40,7 @@ HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& p
 template <int kRows, int kVectors>
 HWY_NOINLINE void multiply_panel(LeftFactor a, Matrix b, Matrix c, const Product product, int64_t tiles) {
   for (; tiles > 0; --tiles, a.data += kRows * a.row_stride, c = c.from(kRows)) {
+    if (product.lookahead != nullptr) product.lookahead->advance(kLookaheadBytes);
     multiply_tile<kRows, kVectors>(a, b, c, product);
   }
 }

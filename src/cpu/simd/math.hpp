@@ -23,15 +23,29 @@ HWY_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
-// exp2 for an x that is known to be at most 128, which saves an instruction.
-HWY_INLINE Vec exp2_bounded(Vec x) {
+// exp2 in place, for values known to be at most 128, which saves an instruction. One result is a chain of 40 cycles,
+// more than a core can look past, so a loop that does little else should take several vectors through it in step.
+template <int kCount>
+HWY_INLINE void exp2_bounded(Vec (&x)[kCount]) {
+  constexpr float kCoefficients[] = {0.0013264727F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F};
   // Floats near 1.5 * 2^23 are whole numbers, so the sum holds round(x) plus the exponent bias in its low bits.
   const Vec shifter = splat(0x1.8p23F + 127);
-  x = at_least(x, splat(-127));
-  const Vec shifted = x + shifter;
-  const Vec fraction = x - (shifted - shifter);
-  const Vec power = from_bits(hn::ShiftLeft<23>(to_bits(shifted)));
-  return power * polynomial(fraction, 1.0F, 0.693147F, 0.24022242F, 0.055507336F, 0.009671513F, 0.0013264727F);
+  Vec shifted[kCount];
+  Vec series[kCount];
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = at_least(x[i], splat(-127));
+  SF_UNROLL for (int i = 0; i < kCount; ++i) shifted[i] = x[i] + shifter;
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] -= shifted[i] - shifter;
+  SF_UNROLL for (int i = 0; i < kCount; ++i) series[i] = splat(kCoefficients[0]);
+  SF_UNROLL for (int term = 1; term < 6; ++term) {
+    SF_UNROLL for (int i = 0; i < kCount; ++i) series[i] = mul_add(series[i], x[i], splat(kCoefficients[term]));
+  }
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = series[i] * from_bits(hn::ShiftLeft<23>(to_bits(shifted[i])));
+}
+
+HWY_INLINE Vec exp2_bounded(Vec x) {
+  Vec one[] = {x};
+  exp2_bounded(one);
+  return one[0];
 }
 
 // 2^x to a relative error of 2e-7, and exact for whole x. It is zero below -126.5 and infinite from 127.5.
