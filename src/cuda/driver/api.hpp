@@ -14,7 +14,6 @@ using KernelHandle = struct OpaqueKernel*;
 
 // CUlaunchAttribute.
 struct LaunchAttribute {
-  static constexpr int kClusterSize = 4;
   static constexpr int kProgrammaticStreamSerialization = 6;
 
   int id;

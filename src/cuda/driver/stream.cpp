@@ -107,20 +107,13 @@ void Stream::launch_untyped(std::string_view image, std::string_view kernel, con
   if (shape.blocks > std::numeric_limits<int32_t>::max()) {
     unsupported("", "got a problem of ", shape.blocks, " blocks for ", kernel, ", expected under 2^31");
   }
-  LaunchAttribute attributes[2];
-  uint32_t count = 0;
-  if (shape.cluster > 1) {
-    attributes[count++] = {LaunchAttribute::kClusterSize, {static_cast<uint32_t>(shape.cluster), 1, 1}};
-  }
-  if (shape.overlaps_prior && device_.arch >= 90) {
-    attributes[count++] = {LaunchAttribute::kProgrammaticStreamSerialization, {1}};
-  }
+  LaunchAttribute overlap{LaunchAttribute::kProgrammaticStreamSerialization, {1}};
   const LaunchRecord record{.grid = {static_cast<uint32_t>(shape.blocks), 1, 1},
                             .block = {static_cast<uint32_t>(shape.threads), 1, 1},
                             .shared_bytes = static_cast<uint32_t>(shape.shared_bytes),
                             .stream = stream_,
-                            .attributes = attributes,
-                            .attribute_count = count};
+                            .attributes = &overlap,
+                            .attribute_count = shape.overlaps_prior && device_.arch >= 90 ? 1U : 0U};
   void* parameters[] = {const_cast<void*>(params)};
   KernelHandle handle = handles().kernel(image, kernel, device_.index, shape.shared_bytes);
   if (const Result result = api().launch(&record, handle, parameters, nullptr); result != 0) {

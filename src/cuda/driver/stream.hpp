@@ -15,7 +15,6 @@ struct LaunchShape {
   int64_t blocks = 0;  // nothing is launched for 0
   int threads = 0;
   int shared_bytes = 0;
-  int cluster = 1;
   // May start while the kernel before it drains; it then has to call ptx::wait_for_prior_grid() before it touches
   // global memory. Ignored before Hopper.
   bool overlaps_prior = false;

@@ -1,0 +1,76 @@
+// Hand-overs between the warps of a block.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/warpgroup.cuh"
+
+namespace sf::cuda {
+
+// The barriers of a ring of kStages buffers, which one thread fills and some warps read. Each side counts the items
+// that it has seen; item n lies in buffer stage(n).
+template <int kStages>
+class Channel {
+ public:
+  static __device__ __forceinline__ uint32_t stage(uint32_t item) { return item % kStages; }
+
+  __device__ __forceinline__ void init(int reading_warps) {
+    for (int index = 0; index < kStages; ++index) {
+      full_[index].init(1);
+      free_[index].init(reading_warps);
+    }
+  }
+
+  // The writer waits for the item's buffer...
+  __device__ __forceinline__ void wait_free(uint32_t item) { free_[stage(item)].wait(parity(item) ^ 1); }
+
+  // ...and then says that it has filled it itself...
+  __device__ __forceinline__ void publish(uint32_t item) { full_[stage(item)].arrive(); }
+
+  // ...or does both for copies of `bytes` in all, which it then starts on the returned barrier.
+  __device__ __forceinline__ ptx::Barrier& expect(uint32_t item, int bytes) {
+    wait_free(item);
+    full_[stage(item)].arrive_expecting(bytes);
+    return full_[stage(item)];
+  }
+
+  __device__ __forceinline__ void wait_full(uint32_t item) { full_[stage(item)].wait(parity(item)); }
+
+  // A whole warp calls this once it has read the item.
+  __device__ __forceinline__ void release(uint32_t item) {
+    if (ptx::lane() == 0) release_alone(item);
+  }
+
+  // For a reader that is a single thread.
+  __device__ __forceinline__ void release_alone(uint32_t item) { free_[stage(item)].arrive(); }
+
+ private:
+  static __device__ __forceinline__ uint32_t parity(uint32_t item) { return item / kStages % 2; }
+
+  ptx::Barrier full_[kStages];
+  ptx::Barrier free_[kStages];
+};
+
+// Makes kGroups warpgroups start their products in rotation, so that one's arithmetic runs under the next one's
+// products. Uses named barriers 1 to kGroups. With kEnabled false they run freely.
+template <int kGroups, bool kEnabled = true>
+class Turns {
+ public:
+  __device__ __forceinline__ explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+
+  __device__ __forceinline__ void take() const {
+    if constexpr (kEnabled) ptx::named_wait(1 + group_, 2 * kWarpgroupThreads);
+  }
+
+  __device__ __forceinline__ void pass() const {
+    if constexpr (kEnabled) ptx::named_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
+  }
+
+ private:
+  int group_;
+};
+
+}  // namespace sf::cuda

@@ -1,0 +1,72 @@
+// A 16-bit tile in shared memory. Its copies, wgmma descriptors and element addresses all come from one TileLayout.
+#pragma once
+
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/tile/layout.hpp"
+
+namespace sf::cuda {
+
+// A kOuter x kDepth operand of a product: some rows of a tile or, if kTransposed, some of its columns.
+template <HalfWidth T, class Layout, int kOuter, int kDepth, bool kTransposed>
+struct SharedOperand {
+  uint32_t low;
+
+  __device__ __forceinline__ uint64_t descriptor(int step) const {
+    const int depth = step * kMmaDepth;
+    const uint32_t offset = kTransposed ? Layout::plain_offset(depth, 0) : Layout::plain_offset(0, depth);
+    return uint64_t{Layout::kDescriptorHigh} << 32 | (low + offset / 16);
+  }
+};
+
+template <HalfWidth T, int kRows, int kColumns>
+struct alignas(kSwizzleBytes) SharedTile {
+  using Layout = TileLayout<kRows, kColumns>;
+  static constexpr int kBytes = Layout::kBytes;
+
+  T panels[Layout::kPanels][kRows * kPanelColumns];
+
+  // Where a tile starts in a (batch, rows, heads, columns) tensor.
+  struct Origin {
+    int batch, row, head;
+
+    __device__ __forceinline__ ptx::Corner panel(int index) const { return {index * kPanelColumns, row, head, batch}; }
+  };
+
+  // Starts a load of kBytes, from a map whose boxes have kRows rows.
+  __device__ __forceinline__ void load(const TensorMap& map, Origin origin, ptx::Barrier& barrier) {
+#pragma unroll
+    for (int panel = 0; panel < Layout::kPanels; ++panel)
+      ptx::load_box(panels[panel], map, origin.panel(panel), barrier);
+  }
+
+  static __device__ __forceinline__ void prefetch(const TensorMap& map, Origin origin) {
+#pragma unroll
+    for (int panel = 0; panel < Layout::kPanels; ++panel) ptx::prefetch_box(map, origin.panel(panel));
+  }
+
+  __device__ __forceinline__ uint32_t address(int row, int column) const {
+    return ptx::shared_address(this) + Layout::offset(row, column);
+  }
+
+  // kCount rows from `first`, a multiple of 8, for a product that sums over the columns.
+  template <int kCount = kRows>
+  __device__ __forceinline__ SharedOperand<T, Layout, kCount, kColumns, false> rows(int first = 0) const {
+    return {Layout::descriptor_low(ptx::shared_address(this) + Layout::plain_offset(first, 0))};
+  }
+
+  // kCount columns from `first`, a multiple of 64, for a product that sums over the rows.
+  template <int kCount = kColumns>
+  __device__ __forceinline__ SharedOperand<T, Layout, kCount, kRows, true> columns(int first = 0) const {
+    return {Layout::descriptor_low(ptx::shared_address(this) + Layout::plain_offset(0, first))};
+  }
+};
+
+// The block's dynamic shared memory, as the kernel's own struct.
+template <class Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  extern __shared__ __align__(kSwizzleBytes) unsigned char dynamic_shared[];
+  return *reinterpret_cast<Shared*>(dynamic_shared);
+}
+
+}  // namespace sf::cuda
