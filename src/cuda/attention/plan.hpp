@@ -1,13 +1,59 @@
+// Attention on Hopper: which kernels run, on what grid and in which order of tiles.
 #pragma once
 
-#include "core/error.hpp"
+#include <string>
+
 #include "core/plan.hpp"
+#include "cuda/attention/geometry.hpp"
+#include "cuda/attention/variants.hpp"
 #include "cuda/driver/device.hpp"
+#include "cuda/driver/stream.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace sf::cuda {
+namespace attention {
 
-inline Plan plan(const Attention&, const Device&) { unsupported("q", "attention has no cuda kernel in this build"); }
-inline void launch(const Attention&, const Plan&, const Device&, const Resources&) {}
+// One launch of a persistent kernel.
+struct Pass {
+  std::string image;  // empty: the plan has no such pass
+  std::string kernel;
+  int query_box = 0;  // the rows of one load of q or dout
+  int key_box = 0;    // and of k or v
+  LaunchShape shape;
+  Schedule schedule{};  // without its counter
+  bool claims = false;  // tiles differ in length, so blocks claim them from a counter
+
+  explicit operator bool() const { return !image.empty(); }
+};
+
+// With no pass, a length is zero and the results are only filled in.
+struct ForwardPlan : Plan {
+  Pass pass;
+  Scratch<int32_t> counter;
+};
+
+struct BackwardPlan : Plan {
+  Pass keys;     // dk and dv, and dq too if there is no pass over queries
+  Pass queries;  // dq
+  int padded_queries = 0;
+  int dq_width = 0;
+  int piece_queries = 0;
+  Scratch<int32_t> counters;
+  Scratch<float> log2_sum, delta, dq;
+};
+
+Shape shape_of(const Attention& problem);
+
+inline constexpr const char* kFillKernel = "sf_attention_fill_sm90";
+
+}  // namespace attention
+
+attention::ForwardPlan plan(const AttentionForward& problem, const Device& device);
+attention::BackwardPlan plan(const AttentionBackward& problem, const Device& device);
+
+void launch(const AttentionForward& problem, const attention::ForwardPlan& plan, const Device& device,
+            const Resources& resources);
+void launch(const AttentionBackward& problem, const attention::BackwardPlan& plan, const Device& device,
+            const Resources& resources);
 
 }  // namespace sf::cuda

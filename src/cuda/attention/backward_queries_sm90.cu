@@ -1,0 +1,124 @@
+// dq on Hopper, without atomics: a block owns a tile of queries and runs over the keys, as the forward pass does.
+//
+//     P = exp(S - lse)      dS = P (dO V^T - delta)      dQ += dS K
+#include "cuda/attention/block.cuh"
+#include "cuda/attention/output.cuh"
+#include "cuda/attention/params.hpp"
+#include "cuda/attention/scores.cuh"
+#include "cuda/tile/product.cuh"
+
+namespace sf::cuda::attention {
+
+template <HalfWidth T, QueryConfig C>
+struct BackwardQueries {
+  static constexpr int kGroups = C.queries / kMmaRows;
+  using QueryTile = SharedTile<T, kMmaRows, C.head_size>;
+  using KeyTile = SharedTile<T, C.keys, C.head_size>;
+  using Ring = Channel<C.buffers>;
+
+  struct Shared {
+    QueryTile q[kGroups], dout[kGroups];
+    // Values and keys by turns. Values are read first and only once, so even three buffers keep a step ahead.
+    KeyTile ring[C.buffers];
+    Channel<1> query_channel[kGroups];
+    Ring ring_channel;
+    WorkQueue queue;
+
+    __device__ __forceinline__ void init() {
+      for (Channel<1>& channel : query_channel) channel.init(kWarpgroupWarps);
+      ring_channel.init(kGroups * kWarpgroupWarps);
+      queue.init(kGroups * kWarpgroupWarps + 1);
+    }
+  };
+
+  static __device__ __forceinline__ void load(const BackwardParams& params, Shared& shared, int warp) {
+    if (warp == 0) {
+      uint32_t item = 0;
+      shared.queue.lead(
+          params.schedule,
+          [&](uint32_t index) { return query_tile<C.queries, C.keys>(params.shape, params.schedule, index); },
+          [&](const Work& work) {
+            const int head = work.head / params.shape.group;
+#pragma unroll 1
+            for (int index = 0; index < 2 * work.blocks; ++index, ++item) {
+              ptx::Barrier& barrier = shared.ring_channel.expect(item, KeyTile::kBytes);
+              shared.ring[Ring::stage(item)].load(index % 2 == 0 ? params.v : params.k,
+                                                  {work.batch, index / 2 * C.keys, head}, barrier);
+            }
+          });
+    } else if (warp == 1) {
+      shared.queue.follow([&](const Work& work, uint32_t tile) {
+        const auto origin = [&](int group) {
+          return typename QueryTile::Origin{work.batch, work.first + group * kMmaRows, work.head};
+        };
+        for (int group = 0; group < kGroups && tile > 0; ++group) {
+          QueryTile::prefetch(params.dout, origin(group));
+          QueryTile::prefetch(params.q, origin(group));
+        }
+        for (int group = 0; group < kGroups; ++group) {
+          ptx::Barrier& barrier = shared.query_channel[group].expect(tile, 2 * QueryTile::kBytes);
+          shared.dout[group].load(params.dout, origin(group), barrier);
+          shared.q[group].load(params.q, origin(group), barrier);
+        }
+      });
+    }
+  }
+
+  static __device__ __forceinline__ void compute(const BackwardParams& params, Shared& shared, int group) {
+    const Turns<kGroups> turns(group);
+    uint32_t item = 0;
+    for (uint32_t tile = 0;; ++tile) {
+      const Work work = shared.queue.take(tile);
+      if (work.blocks == 0) return;
+      const int first = work.first + group * kMmaRows;
+      float log2_sum[2];
+      float delta[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int64_t index = params.sums.index(params.shape, work.batch, work.head, max(first + own_row(half), 0));
+        log2_sum[half] = params.sums.log2_sum[index];
+        delta[half] = params.sums.delta[index];
+      }
+
+      Accumulator<C.head_size> dq;
+      dq.clear();
+      shared.query_channel[group].wait_full(tile);
+#pragma unroll 1
+      for (int block = 0; block < work.blocks; ++block, item += 2) {
+        const KeyTile& v = shared.ring[Ring::stage(item)];
+        const KeyTile& k = shared.ring[Ring::stage(item + 1)];
+        Accumulator<C.keys> gradients;
+        Accumulator<C.keys> scores;
+        shared.ring_channel.wait_full(item);
+        turns.take();
+        start_product(gradients, shared.dout[group].rows(), v.rows());
+        shared.ring_channel.wait_full(item + 1);
+        start_product(scores, shared.q[group].rows(), k.rows());
+        turns.pass();
+
+        finish<1>(gradients);
+        shared.ring_channel.release(item);
+        gradients.for_each([&](float& gradient, int half, int) { gradient -= delta[half]; });
+        finish<0>(scores);
+        if (block == work.blocks - 1) shared.query_channel[group].release(tile);
+        mask(scores, params.shape, first, block * C.keys);
+        gradients.for_each(scores, [&](float& gradient, float score, int half, int) {
+          gradient *= ptx::exp2(fmaf(score, params.log2_scale, -log2_sum[half]));
+        });
+
+        RegisterOperand<T, C.keys> ds;
+        ds.pack(gradients);
+        start_adding_product(dq, ds, k.columns());
+        finish<0>(dq);
+        shared.ring_channel.release(item + 1);
+      }
+      store_tile<T>(params.dq, work, first, params.shape.queries, params.shape.head_size, dq,
+                    {params.scale, params.scale});
+    }
+  }
+};
+
+#define SF_VARIANT(...) SF_DEFINE_KERNELS(backward_queries, BackwardQueries, BackwardParams, QueryConfig, __VA_ARGS__)
+SF_QUERY_VARIANTS(SF_VARIANT)
+
+}  // namespace sf::cuda::attention

@@ -1,0 +1,114 @@
+// dk and dv on Hopper for head sizes over 128, where one warpgroup has no room for both.
+//
+// The two share 64 keys and divide the products instead. The first forms P^T, hands it over and sums dV; the second
+// forms dP^T, turns it into dS^T and sums dK. That staggers them, so each one's arithmetic runs under the other's
+// products.
+#include "cuda/attention/key_stream.cuh"
+#include "cuda/attention/output.cuh"
+#include "cuda/tile/product.cuh"
+
+namespace sf::cuda::attention {
+
+template <HalfWidth T, KeyConfig C>
+struct BackwardWideKeys {
+  static_assert(C.keys == kMmaRows && C.key_stages == 1 && !C.sums_dq);
+  static constexpr int kGroups = kKeyGroups;
+  using Stream = KeyStream<T, C>;
+  using Operand = RegisterOperand<T, C.queries>;
+
+  struct Shared {
+    // P^T, from each thread to its twin. A buffer is free when its stage of q is, so only its filling is signalled.
+    uint4 p[kQueryStages][Operand::kSteps][kWarpgroupThreads];
+    Stream stream;
+
+    __device__ __forceinline__ void init() { stream.init(kWarpgroupThreads); }
+  };
+
+  static __device__ __forceinline__ void load(const BackwardParams& params, Shared& shared, int warp) {
+    shared.stream.load(params, warp);
+  }
+
+  static __device__ __forceinline__ void add_to_dv(Accumulator<C.head_size>& dv, const BackwardParams& params,
+                                                   Shared& shared, uint32_t step, int first_query, int first_key) {
+    Stream& stream = shared.stream;
+    const uint32_t stage = stream.q_channel.stage(step);
+    Accumulator<C.queries> scores;
+    stream.q_channel.wait_full(step);
+    start_product(scores, stream.k[0].rows(), stream.q[stage].rows());
+    finish<0>(scores);
+    stream.to_probabilities(scores, params, stage, first_query, first_key);
+
+    Operand p;
+    p.pack(scores);
+#pragma unroll
+    for (int i = 0; i < Operand::kSteps; ++i) {
+      shared.p[stage][i][threadIdx.x % kWarpgroupThreads] = {p.pairs[i][0], p.pairs[i][1], p.pairs[i][2],
+                                                             p.pairs[i][3]};
+    }
+    stream.hand_over(step);
+
+    stream.dout_channel.wait_full(step);
+    start_adding_product(dv, p, stream.dout[stage].columns());
+    stream.q_channel.release(step);
+    finish<0>(dv);
+    stream.dout_channel.release(step);
+  }
+
+  static __device__ __forceinline__ void add_to_dk(Accumulator<C.head_size>& dk, Shared& shared, uint32_t step) {
+    Stream& stream = shared.stream;
+    const uint32_t stage = stream.q_channel.stage(step);
+    Accumulator<C.queries> gradients;
+    stream.dout_channel.wait_full(step);
+    start_product(gradients, stream.v[0].rows(), stream.dout[stage].rows());
+
+    Operand p;
+    stream.await_hand_over(step);
+#pragma unroll
+    for (int i = 0; i < Operand::kSteps; ++i) {
+      const uint4 pairs = shared.p[stage][i][threadIdx.x % kWarpgroupThreads];
+      p.pairs[i][0] = pairs.x;
+      p.pairs[i][1] = pairs.y;
+      p.pairs[i][2] = pairs.z;
+      p.pairs[i][3] = pairs.w;
+    }
+    Accumulator<C.queries> probabilities;
+    p.unpack(probabilities);
+    finish<0>(gradients);
+    stream.to_score_gradients(gradients, probabilities, stage);
+
+    Operand ds;
+    ds.pack(gradients);
+    stream.q_channel.wait_full(step);
+    start_adding_product(dk, ds, stream.q[stage].columns());
+    stream.dout_channel.release(step);
+    finish<0>(dk);
+    stream.q_channel.release(step);
+  }
+
+  static __device__ __forceinline__ void compute(const BackwardParams& params, Shared& shared, int group) {
+    Stream& stream = shared.stream;
+    uint32_t step = 0;
+    for (uint32_t tile = 0;; ++tile) {
+      const Work work = stream.queue.take(tile);
+      if (work.blocks == 0) return;
+      Accumulator<C.head_size> sum;
+      sum.clear();
+      stream.key_channel.wait_full(tile);
+      if (group == 0) {
+        Stream::for_each_block(params, work,
+                               [&](int, int first) { add_to_dv(sum, params, shared, step++, first, work.first); });
+      } else {
+        Stream::for_each_block(params, work, [&](int, int) { add_to_dk(sum, shared, step++); });
+      }
+      stream.key_channel.release(tile);
+      const float factor = group == 0 ? 1 : params.scale;
+      store_tile<T>(group == 0 ? params.dv : params.dk, work, work.first, params.shape.keys, params.shape.head_size,
+                    sum, {factor, factor});
+    }
+  }
+};
+
+#define SF_VARIANT(...) SF_DEFINE_KERNELS(backward_keys, BackwardWideKeys, BackwardParams, KeyConfig, __VA_ARGS__)
+SF_WIDE_KEY_VARIANTS(SF_VARIANT)
+
+}  // namespace sf::cuda::attention

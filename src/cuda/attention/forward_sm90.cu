@@ -1,0 +1,171 @@
+// Attention's forward pass on Hopper. docs/kernels/attention-hopper.md has the schedule and the budgets.
+//
+// Each maths warpgroup owns 64 queries. A step starts two products, the scores of one key block and the weighted
+// values of the block before, and does the softmax of the first while the second runs. Steps carry on across tiles:
+// a tile's last values go with the next tile's first scores.
+#include "cuda/attention/block.cuh"
+#include "cuda/attention/output.cuh"
+#include "cuda/attention/params.hpp"
+#include "cuda/attention/scores.cuh"
+#include "cuda/tile/product.cuh"
+
+namespace sf::cuda::attention {
+
+template <HalfWidth T, QueryConfig C>
+struct Forward {
+  static constexpr int kGroups = C.queries / kMmaRows;
+  static constexpr int kStages = C.buffers / 2;
+  using QueryTile = SharedTile<T, kMmaRows, C.head_size>;
+  using KeyTile = SharedTile<T, C.keys, C.head_size>;
+  using KeyChannel = Channel<kStages>;
+
+  struct Shared {
+    QueryTile q[kGroups];
+    KeyTile k[kStages], v[kStages];
+    Channel<1> q_channel[kGroups];
+    KeyChannel k_channel, v_channel;
+    WorkQueue queue;
+
+    __device__ __forceinline__ void init() {
+      for (Channel<1>& channel : q_channel) channel.init(kWarpgroupWarps);
+      k_channel.init(kGroups * kWarpgroupWarps);
+      v_channel.init(kGroups * kWarpgroupWarps);
+      queue.init(kGroups * kWarpgroupWarps + 2);
+    }
+  };
+
+  static __device__ __forceinline__ void load(const ForwardParams& params, Shared& shared, int warp) {
+    uint32_t step = 0;
+    const auto stream = [&](const Work& work, const TensorMap& map, KeyTile* tiles, KeyChannel& channel) {
+      const int head = work.head / params.shape.group;
+#pragma unroll 1
+      for (int block = 0; block < work.blocks; ++block, ++step) {
+        ptx::Barrier& barrier = channel.expect(step, KeyTile::kBytes);
+        tiles[channel.stage(step)].load(map, {work.batch, block * C.keys, head}, barrier);
+      }
+    };
+
+    if (warp == 0) {
+      shared.queue.lead(
+          params.schedule,
+          [&](uint32_t index) { return query_tile<C.queries, C.keys>(params.shape, params.schedule, index); },
+          [&](const Work& work) { stream(work, params.k, shared.k, shared.k_channel); });
+    } else if (warp == 1) {
+      shared.queue.follow([&](const Work& work, uint32_t) { stream(work, params.v, shared.v, shared.v_channel); });
+    } else if (warp == 2) {
+      shared.queue.follow([&](const Work& work, uint32_t tile) {
+        const auto origin = [&](int group) {
+          return typename QueryTile::Origin{work.batch, work.first + group * kMmaRows, work.head};
+        };
+        for (int group = 0; group < kGroups && tile > 0; ++group) QueryTile::prefetch(params.q, origin(group));
+        for (int group = 0; group < kGroups; ++group) {
+          shared.q[group].load(params.q, origin(group), shared.q_channel[group].expect(tile, QueryTile::kBytes));
+        }
+      });
+    }
+  }
+
+  static __device__ __forceinline__ void compute(const ForwardParams& params, Shared& shared, int group) {
+    const Turns<kGroups> turns(group);
+    Accumulator<C.head_size> output;
+    RegisterOperand<T, C.keys> weights;
+    OnlineSoftmax softmax;
+    uint32_t tile = 0;
+    uint32_t step = 0;  // the key block that `weights` belong to, counted over all tiles
+
+    const auto start_scores = [&](Accumulator<C.keys>& scores, uint32_t item) {
+      shared.k_channel.wait_full(item);
+      turns.take();
+      start_product(scores, shared.q[group].rows(), shared.k[KeyChannel::stage(item)].rows());
+    };
+    const auto start_values = [&] {
+      start_adding_product(output, weights, shared.v[KeyChannel::stage(step)].columns());
+    };
+    const auto after_scores = [&](Accumulator<C.keys>& scores, uint32_t item, const Work& work, int block) {
+      shared.k_channel.release(item);
+      if (block == work.blocks - 1) shared.q_channel[group].release(tile);
+      mask(scores, params.shape, work.first + group * kMmaRows, block * C.keys);
+    };
+    // Waiting for the values here, a little early, puts a branch after the exponentials. Without one, ptxas moves the
+    // wait for the running product ahead of them, and the two no longer overlap.
+    const auto after_softmax = [&](Accumulator<C.keys>& scores, uint32_t item) {
+      scores.pin();
+      shared.v_channel.wait_full(item);
+    };
+    const auto finish_values = [&] {
+      finish<0>(output, weights);
+      shared.v_channel.release(step++);
+    };
+
+    Work work = shared.queue.take(tile);
+    output.clear();
+    {
+      Accumulator<C.keys> scores;
+      shared.q_channel[group].wait_full(tile);
+      start_scores(scores, step);
+      turns.pass();
+      finish<0>(scores);
+      after_scores(scores, step, work, 0);
+      softmax.start(scores, params.log2_scale);
+      after_softmax(scores, step);
+      weights.pack(scores);
+    }
+    while (true) {
+#pragma unroll 1
+      for (int block = 1; block < work.blocks; ++block) {
+        Accumulator<C.keys> scores;
+        start_scores(scores, step + 1);
+        start_values();
+        turns.pass();
+        finish<1>(scores);
+        after_scores(scores, step + 1, work, block);
+        const bool moved = softmax.update(scores, params.log2_scale);
+        after_softmax(scores, step + 1);
+        finish_values();
+        weights.pack(scores);
+        if (moved) softmax.rescale(output);
+      }
+
+      const Work next = shared.queue.take(++tile);
+      if (next.blocks == 0) break;
+      const OnlineSoftmax finished = softmax;
+      Accumulator<C.keys> scores;
+      shared.q_channel[group].wait_full(tile);
+      start_scores(scores, step + 1);
+      start_values();
+      turns.pass();
+      finish<1>(scores);
+      after_scores(scores, step + 1, next, 0);
+      softmax.start(scores, params.log2_scale);
+      after_softmax(scores, step + 1);
+      finish_values();
+      weights.pack(scores);
+      write(params, work, group, output, finished);
+      output.clear();
+      work = next;
+    }
+    start_values();
+    finish_values();
+    write(params, work, group, output, softmax);
+  }
+
+  static __device__ __forceinline__ void write(const ForwardParams& params, const Work& work, int group,
+                                               const Accumulator<C.head_size>& output, const OnlineSoftmax& softmax) {
+    const int first = work.first + group * kMmaRows;
+    const OnlineSoftmax::Total totals[2] = {softmax.total(0), softmax.total(1)};
+    store_tile<T>(params.out, work, first, params.shape.queries, params.shape.head_size, output,
+                  {totals[0].inverse, totals[1].inverse});
+
+    const int half = ptx::lane() % 4;
+    const int row = first + own_row(half);
+    if (params.lse.data != nullptr && half < 2 && row >= 0) {
+      *params.lse.at<float>(work.batch, row, work.head) = half == 0 ? totals[0].lse : totals[1].lse;
+    }
+    __syncwarp();  // or ptxas takes the tile loop for divergent, and keeps its descriptors out of uniform registers
+  }
+};
+
+#define SF_VARIANT(...) SF_DEFINE_KERNELS(forward, Forward, ForwardParams, QueryConfig, __VA_ARGS__)
+SF_FORWARD_VARIANTS(SF_VARIANT)
+
+}  // namespace sf::cuda::attention

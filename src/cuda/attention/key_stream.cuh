@@ -1,0 +1,117 @@
+// The data of a backward block that owns a tile of keys: k and v stay, while q, dout and their rows' sums stream
+// past. Its two maths warpgroups work on transposed scores, with keys as rows, so that P^T and dS^T come out as the
+// register operands of dV += P^T dO and dK += dS^T Q.
+#pragma once
+
+#include "cuda/attention/block.cuh"
+#include "cuda/attention/params.hpp"
+#include "cuda/attention/scores.cuh"
+
+namespace sf::cuda::attention {
+
+inline constexpr int kKeyGroups = 2;
+inline constexpr int kQueryStages = 2;
+inline constexpr int kKeyWarps = kKeyGroups * kWarpgroupWarps;
+
+template <HalfWidth T, KeyConfig C>
+struct KeyStream {
+  using KeyTile = SharedTile<T, C.keys, C.head_size>;
+  using QueryTile = SharedTile<T, C.queries, C.head_size>;
+  using KeyChannel = Channel<C.key_stages>;
+  using QueryChannel = Channel<kQueryStages>;
+  using Scores = Accumulator<C.queries>;
+
+  KeyTile k[C.key_stages], v[C.key_stages];
+  QueryTile q[kQueryStages], dout[kQueryStages];
+  float log2_sum[kQueryStages][C.queries];  // comes with q
+  float delta[kQueryStages][C.queries];     // comes with dout
+  KeyChannel key_channel;
+  QueryChannel q_channel, dout_channel;
+  WorkQueue queue;
+  ptx::Barrier handed_over[kQueryStages];  // for what the maths warpgroups pass each other in a step
+
+  __device__ __forceinline__ void init(int hand_over_arrivals) {
+    for (ptx::Barrier& barrier : handed_over) barrier.init(hand_over_arrivals);
+    key_channel.init(kKeyWarps);
+    q_channel.init(kKeyWarps);
+    dout_channel.init(kKeyWarps);
+    queue.init(kKeyWarps + 2);
+  }
+
+  // Calls visit(head, first query) for each query block that a tile meets.
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_block(const BackwardParams& params, const Work& work,
+                                                        const Visit& visit) {
+    const int end = params.sums.padded_queries;
+#pragma unroll 1
+    for (int head = work.head * params.shape.group; head < (work.head + 1) * params.shape.group; ++head) {
+#pragma unroll 1
+      for (int first = end - work.blocks * C.queries; first < end; first += C.queries) visit(head, first);
+    }
+  }
+
+  __device__ __forceinline__ void load(const BackwardParams& params, int warp) {
+    uint32_t step = 0;
+    const auto stream = [&](const Work& work, const TensorMap& map, QueryTile* tiles, const float* all_sums,
+                            float(*sums)[C.queries], QueryChannel& channel) {
+      for_each_block(params, work, [&](int head, int first) {
+        const uint32_t stage = channel.stage(step);
+        ptx::Barrier& barrier = channel.expect(step++, QueryTile::kBytes + sizeof *sums);
+        tiles[stage].load(map, {work.batch, first, head}, barrier);
+        ptx::load_bytes(sums[stage], all_sums + params.sums.index(params.shape, work.batch, head, first), sizeof *sums,
+                        barrier);
+      });
+    };
+
+    if (warp == 0) {
+      queue.lead(
+          params.schedule,
+          [&](uint32_t index) { return key_tile<C.queries, C.keys>(params.shape, params.schedule, index); },
+          [&](const Work& work) { stream(work, params.q, q, params.sums.log2_sum, log2_sum, q_channel); });
+    } else if (warp == 1) {
+      queue.follow(
+          [&](const Work& work, uint32_t) { stream(work, params.dout, dout, params.sums.delta, delta, dout_channel); });
+    } else if (warp == 2) {
+      queue.follow([&](const Work& work, uint32_t tile) {
+        const typename KeyTile::Origin origin{work.batch, work.first, work.head};
+        if (C.key_stages == 1 && tile > 0) {
+          KeyTile::prefetch(params.k, origin);
+          KeyTile::prefetch(params.v, origin);
+        }
+        ptx::Barrier& barrier = key_channel.expect(tile, 2 * KeyTile::kBytes);
+        k[KeyChannel::stage(tile)].load(params.k, origin, barrier);
+        v[KeyChannel::stage(tile)].load(params.v, origin, barrier);
+      });
+    }
+  }
+
+  __device__ __forceinline__ void hand_over(uint32_t step) { handed_over[step % kQueryStages].arrive(); }
+  __device__ __forceinline__ void await_hand_over(uint32_t step) {
+    handed_over[step % kQueryStages].wait(step / kQueryStages % 2);
+  }
+
+  // S^T becomes P^T.
+  __device__ __forceinline__ void to_probabilities(Scores& scores, const BackwardParams& params, uint32_t stage,
+                                                   int first_query, int first_key) const {
+    mask_transposed(scores, params.shape, first_query, first_key);
+    scores.for_each([&](float& score, int, int column) {
+      score = ptx::exp2(fmaf(score, params.log2_scale, -of_column(log2_sum[stage], column)));
+    });
+  }
+
+  // dP^T becomes dS^T.
+  __device__ __forceinline__ void to_score_gradients(Scores& gradients, const Scores& probabilities,
+                                                     uint32_t stage) const {
+    gradients.for_each(probabilities, [&](float& gradient, float probability, int, int column) {
+      gradient = probability * (gradient - of_column(delta[stage], column));
+    });
+  }
+
+  // One 8-byte load serves four of a thread's values.
+  static __device__ __forceinline__ float of_column(const float* sums, int column) {
+    const float2 pair = reinterpret_cast<const float2*>(sums + own_column())[column / 2];
+    return column % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
+}  // namespace sf::cuda::attention
