@@ -91,13 +91,13 @@ class KeyBlock {
       const Range rows = plan_.rows[block];
       const int64_t keys = mask_.keys_of(rows, keys_).size();
       if (keys == 0) continue;
-      lookahead_.finish();
+      prefetcher_.finish();
       unit_.load_rows(p_.q, rows, q_, p_.scale);
       unit_.load_rows(p_.dout, rows, dout_);
       look_ahead(rows, block > row_blocks.begin ? plan_.rows[block - 1] : Range{});
       find_dscores(rows, keys);
       const Product per_key{
-          .rows = keys, .columns = p_.head_size, .depth = rows.size(), .accumulate = true, .lookahead = &lookahead_};
+          .rows = keys, .columns = p_.head_size, .depth = rows.size(), .accumulate = true, .prefetcher = &prefetcher_};
       multiply(transposed(weights_), dout_, dv_, per_key);
       multiply(transposed(dscores_), q_, dk_, per_key);
       add_to_dq(block, keys);
@@ -129,12 +129,12 @@ class KeyBlock {
     const Region sums{.first = call_.dq_sums(task_.slot)[rows.begin],
                       .runs = 1,
                       .run_bytes = rows.size() * plan_.pitch * int64_t{sizeof(float)}};
-    lookahead_ = {sums, unit_.region_of_rows(p_.q, next_rows), unit_.region_of_rows(p_.dout, next_rows)};
+    prefetcher_ = {sums, unit_.region_of_rows(p_.q, next_rows), unit_.region_of_rows(p_.dout, next_rows)};
   }
 
   // The scores have the very bits that they had in the forward pass. q_ carries the scale, which dk needs too.
   void find_dscores(Range rows, int64_t keys) {
-    const Product per_score{.rows = rows.size(), .columns = keys, .depth = p_.head_size, .lookahead = &lookahead_};
+    const Product per_score{.rows = rows.size(), .columns = keys, .depth = p_.head_size, .prefetcher = &prefetcher_};
     multiply(plain(q_), k_transposed_, weights_, per_score);
     multiply(plain(dout_), v_transposed_, dscores_, per_score);
     mask_.apply(weights_, rows, {keys_.begin, keys_.begin + round_up(keys, kLanes)});
@@ -155,7 +155,7 @@ class KeyBlock {
               .columns = p_.head_size,
               .depth = keys,
               .accumulate = index_ > 0,
-              .lookahead = &lookahead_});
+              .prefetcher = &prefetcher_});
     if (is_last) unit_.store_rows(sums, rows, p_.dq, p_.scale);
     turn.store(wave_start + (is_last ? plan_.keys.count() : index_ + 1), std::memory_order_release);
   }
@@ -169,7 +169,7 @@ class KeyBlock {
   int64_t index_;
   Range keys_;
   Matrix k_, k_transposed_, v_transposed_, dk_, dv_, q_, dout_, weights_, dscores_;
-  Lookahead lookahead_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -42,7 +42,7 @@ class RowBlock {
     for (int64_t block = key_blocks.begin; block < key_blocks.end; ++block) {
       const Range keys = mask_.keys_of(rows_, plan_.keys[block]);
       if (keys.size() == 0) continue;
-      lookahead_.finish();
+      prefetcher_.finish();
       unit_.load_keys_transposed(p_.k, keys, k_transposed_);
       unit_.load_keys(p_.v, keys, v_);
       if (block + 1 < key_blocks.end) look_ahead(block + 1);
@@ -91,7 +91,7 @@ class RowBlock {
  private:
   void look_ahead(int64_t block) {
     const Range keys = mask_.keys_of(rows_, plan_.keys[block]);
-    lookahead_ = {unit_.region_of_keys(p_.k, keys), unit_.region_of_keys(p_.v, keys)};
+    prefetcher_ = {unit_.region_of_keys(p_.k, keys), unit_.region_of_keys(p_.v, keys)};
   }
 
   void attend_strip(Range strip, Range block) {
@@ -100,12 +100,12 @@ class RowBlock {
     if (keys == 0) return;
     const RunningSoftmax state = state_.from(strip.begin);
     multiply(plain(q_.from(strip.begin)), k_transposed_, scores_,
-             {.rows = rows.size(), .columns = keys, .depth = p_.head_size, .lookahead = &lookahead_});
+             {.rows = rows.size(), .columns = keys, .depth = p_.head_size, .prefetcher = &prefetcher_});
     mask_.apply(scores_, rows, {block.begin, block.begin + round_up(keys, kLanes)});
     advance_softmax<kStripRows>(scores_, rows.size(), keys, state, p_.head_size);
     multiply(
         plain(scores_), v_, state.out,
-        {.rows = rows.size(), .columns = p_.head_size, .depth = keys, .accumulate = true, .lookahead = &lookahead_});
+        {.rows = rows.size(), .columns = p_.head_size, .depth = keys, .accumulate = true, .prefetcher = &prefetcher_});
   }
 
   const AttentionForward& p_;
@@ -115,7 +115,7 @@ class RowBlock {
   Range rows_;
   Matrix q_, k_transposed_, v_, scores_;
   RunningSoftmax state_;
-  Lookahead lookahead_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cpu/attention/plan.hpp"
-#include "cpu/lookahead.hpp"
+#include "cpu/prefetcher.hpp"
 #include "cpu/simd/tile.hpp"
 
 namespace sf::cpu::SF_ISA {
@@ -45,7 +45,7 @@ class AttentionUnit {
     store_tile(source.data, source.pitch, keys.size(), head_size_, from_key(tensor, keys.begin));
   }
 
-  // Where rows or keys lie, for a Lookahead. It is empty for layouts that are not runs of whole heads.
+  // Where rows or keys lie, for a Prefetcher. It is empty for layouts that are not runs of whole heads.
   Region region_of_rows(const Tensor& tensor, Range rows) const {
     if (group_ > 1 && tensor.strides[2] != head_size_) return {};
     return region(tensor, {rows.begin / group_, rows.end / group_}, kv_head_ * group_, group_);

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "cpu/lookahead.hpp"
 #include "cpu/matrix.hpp"
+#include "cpu/prefetcher.hpp"
 
 namespace sf::cpu {
 
@@ -23,7 +23,7 @@ struct Product {
   int64_t columns;  // counts as the next whole number of vectors
   int64_t depth;
   bool accumulate = false;
-  Lookahead* lookahead = nullptr;  // advanced a little with each register tile
+  Prefetcher* prefetcher = nullptr;  // advanced a little with each register tile
 };
 
 namespace SF_ISA {

@@ -11,7 +11,7 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 static_assert((kTileRows + 1) * kTileVectors + 1 <= kRegisters);
 
-constexpr int64_t kLookaheadBytes = int64_t{256} * kTileVectors;
+constexpr int64_t kPrefetchBytes = int64_t{256} * kTileVectors;
 
 template <int kRows, int kVectors>
 HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& product) {
@@ -40,7 +40,7 @@ HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& p
 template <int kRows, int kVectors>
 HWY_NOINLINE void multiply_panel(LeftFactor a, Matrix b, Matrix c, const Product product, int64_t tiles) {
   for (; tiles > 0; --tiles, a.data += kRows * a.row_stride, c = c.from(kRows)) {
-    if (product.lookahead != nullptr) product.lookahead->advance(kLookaheadBytes);
+    if (product.prefetcher != nullptr) product.prefetcher->advance(kPrefetchBytes);
     multiply_tile<kRows, kVectors>(a, b, c, product);
   }
 }

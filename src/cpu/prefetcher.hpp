@@ -18,10 +18,10 @@ struct Region {
   int64_t stride_bytes = 0;
 };
 
-class Lookahead {
+class Prefetcher {
  public:
-  Lookahead() = default;
-  Lookahead(Region a, Region b, Region c = {}) : regions_{c, b, a}, left_(3) {}
+  Prefetcher() = default;
+  Prefetcher(Region a, Region b, Region c = {}) : regions_{c, b, a}, left_(3) {}
 
   // Asks for the next `bytes` or so.
   void advance(int64_t bytes) {
