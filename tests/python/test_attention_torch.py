@@ -74,7 +74,8 @@ class TestAutograd:
             out.sum().backward()
 
     def test_the_output_is_freed_without_the_garbage_collector(self):
-        assert weakref.ref(seqfuse.attention(*leaves()))() is None
+        out = weakref.ref(seqfuse.attention(*leaves()))
+        assert out() is None
 
     @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
     def test_no_lse_without_a_backward_pass(self, monkeypatch, mode):

@@ -55,6 +55,13 @@ class TestRecords:
         assert (len(outer), len(inner)) == (2, 1)
 
 
+def unreadable(tensor):
+    """A tensor of the same shape that kernels must copy. The CPU's read any strides, but no odd address."""
+    if tensor.is_cuda:
+        return tensor.repeat_interleave(2, dim=3)[..., ::2]
+    return torch.frombuffer(bytearray(tensor.nbytes + 1), dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
 class TestCopies:
     @pytest.fixture(autouse=True)
     def _nothing_warned_yet(self, monkeypatch):
@@ -62,19 +69,19 @@ class TestCopies:
 
     def test_an_input_warns_once_and_is_always_recorded(self, device):
         q, k, v, _ = Problem(4, 4, device=device).tensors()
-        k = k.repeat_interleave(2, dim=3)[..., ::2]
-        with seqfuse.record_calls() as calls, pytest.warns(seqfuse.LayoutWarning, match="copies k: got str") as caught:
+        k = unreadable(k)
+        with seqfuse.record_calls() as calls, pytest.warns(seqfuse.LayoutWarning, match="copies k: got ") as caught:
             _ = [seqfuse.attention(q.requires_grad_(), k, v) for _ in range(2)]
         assert [warning.filename for warning in caught] == [__file__]
         assert [call.copied for call in calls] == [("k",), ("k",)]
 
     def test_an_upstream_gradient_is_recorded_and_traced_but_does_not_warn(self, device, capfd):
-        q, k, v, _ = Problem(4, 4, device=device).tensors()
+        q, k, v, dout = Problem(4, 4, device=device).tensors()
         with seqfuse.record_calls() as calls, seqfuse.override_settings(trace="1"), warnings.catch_warnings():
             warnings.simplefilter("error", seqfuse.LayoutWarning)
-            seqfuse.attention(q.requires_grad_(), k, v).sum().backward()
+            seqfuse.attention(q.requires_grad_(), k, v).backward(unreadable(dout))
         assert [call.copied for call in calls] == [(), ("dout",)]
-        assert "seqfuse: attention_backward copies dout: got strides (0, 0, 0, 0)" in capfd.readouterr().err
+        assert "seqfuse: attention_backward copies dout: got " in capfd.readouterr().err
 
 
 class TestSettings:
