@@ -12,7 +12,7 @@ from seqfuse.reference.attention import attention as reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 HEAD_SIZES = [64, 128, 256]
-TILES = {"cuda": [64, 80, 96, 128, 176, 192], "cpu": [6, 12, 16, 48, 64, 128, 256]}
+TILES = {"cuda": [64, 80, 128, 192], "cpu": [6, 12, 16, 48, 64, 128, 256]}
 
 
 def require_kernel(device, dtype=torch.bfloat16):

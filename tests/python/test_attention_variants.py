@@ -1,0 +1,62 @@
+"""Every Hopper kernel variant, at the edges of its tiles. Some are chosen only for long or numerous sequences."""
+
+import pytest
+import torch
+
+import seqfuse
+from attention_cases import DTYPES, Problem, check_all, dtype_name
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison")]
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
+each_mask = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+each_summing_variant = pytest.mark.parametrize(
+    ("head_size", "variant", "tile"), [(64, "d64_128x128_dq", 128), (128, "d128_80x128_dq", 80)]
+)
+
+
+def check_on(variant, op, problems):
+    with seqfuse.record_calls() as calls:
+        check_all(problems)
+    kernels = {call.kernel for call in calls if call.op == op}
+    assert kernels
+    assert all(kernel.endswith(variant) for kernel in kernels), kernels
+
+
+def multiprocessors():
+    return torch.cuda.get_device_properties(0).multi_processor_count
+
+
+@each_dtype
+@each_mask
+def test_the_tall_forward_tile(dtype, causal):
+    common = {"dtype": dtype, "device": "cuda", "batch": multiprocessors(), "causal": causal}
+    lengths = [(129, 1023), (191, 1024), (192, 1025), (383, 640), (385, 2049)]
+    problems = [Problem(*pair, heads=1, kv_heads=1, **common) for pair in lengths[:4]]
+    problems.append(Problem(*lengths[4], heads=1, kv_heads=1, **common | {"batch": multiprocessors() // 3}))
+    check_on("d64_192x128", "attention_forward", problems)
+
+
+@each_dtype
+@each_mask
+@each_summing_variant
+def test_dq_summed_beside_dk_and_dv(dtype, causal, head_size, variant, tile):
+    lengths = [(1, 1536), (2, 1535), (tile - 1, 1537), (tile, 1472), (tile + 1, 1473), (3 * tile + 7, 1601)]
+    problems = [Problem(*pair, head_size, dtype, "cuda", 2, 4, 2, causal) for pair in lengths]
+    problems.append(Problem(2900, 2800, head_size - 24, dtype, "cuda", 1, 1, 1, causal))
+    check_on(variant, "attention_backward", problems)
+
+
+@pytest.mark.sanitize
+@each_summing_variant
+def test_a_block_sums_dq_for_several_tiles(head_size, variant, tile):
+    heads = multiprocessors() // 10
+    check_on(
+        variant, "attention_backward", [Problem(tile + 9, 1500, head_size, DTYPES[0], "cuda", 1, heads, heads, True)]
+    )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_a_block_takes_several_short_tiles(head_size):
+    Problem(150, 600, head_size, device="cuda", batch=multiprocessors(), heads=2, kv_heads=1, causal=True).check()
