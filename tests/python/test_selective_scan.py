@@ -123,6 +123,19 @@ def test_long_sequence_with_few_channels(backend):
     check(inputs)
 
 
+def test_cpu_sums_over_tokens_do_not_drift():
+    """Equal sequences give equal terms, whose rounding errors would all fall the same way."""
+    inputs = scan_inputs("cpu", 1, 8, 1, 2, C="constant")
+    upstream = upstream_for(inputs)
+    one = run_with_gradients(seqfuse.selective_scan, inputs, upstream)
+    count = 2**16
+    names = ["u", "delta", "z", "B", "initial_state", *upstream]
+    inputs, upstream = (changed(each, lambda x: x.expand(count, -1, -1), names) for each in (inputs, upstream))
+    many = run_with_gradients(seqfuse.selective_scan, inputs, upstream)
+    for name in ("dA", "dC", "dD", "ddelta_bias"):
+        torch.testing.assert_close(many[name], count * one[name], rtol=1e-6, atol=0)
+
+
 def in_pieces(cuts):
     """The scan as a chain of calls joined by their states, under one autograd graph."""
 

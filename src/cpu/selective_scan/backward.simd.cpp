@@ -9,21 +9,42 @@ HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
 namespace {
 
+// A total for each state and channel of a block, which ends up as the band's share of a (channels, state) gradient.
+template <class Number>
+class WeightGradient {
+ public:
+  WeightGradient(const Block<Number>& block, float* scratch, int64_t count)
+      : block_(block), totals_(reinterpret_cast<Total<Number>*>(scratch), static_cast<size_t>(count)) {
+    std::fill_n(scratch, totals_.size_bytes() / sizeof(float), 0.0F);
+  }
+
+  Total<Number>& operator[](int64_t index) const { return totals_[static_cast<size_t>(index)]; }
+
+  // Uses the totals up: their sums are packed into a panel in place.
+  void store(float* shares) const {
+    auto* panel = reinterpret_cast<Number*>(totals_.data());
+    for (size_t i = 0; i < totals_.size(); ++i) panel[i] = totals_[i].sum;
+    block_.store_share(panel, shares);
+  }
+
+ private:
+  const Block<Number>& block_;
+  std::span<Total<Number>> totals_;
+};
+
 // The gradient of B or of C, as one task collects it.
 template <class Number>
 class CouplingGradient {
  public:
   CouplingGradient(const SelectiveScan& p, const Block<Number>& block, int64_t group_blocks, bool varying, float* terms,
-                   float* panel, float* shares)
+                   float* totals, float* shares)
       : p_(p),
         block_(block),
         group_blocks_(group_blocks),
         varying_(varying),
         terms_{as_numbers<Number>(terms)},
-        panel_(as_numbers<Number>(panel)),
-        shares_(shares) {
-    if (!varying) block.clear_panel(panel_);
-  }
+        totals_(block, totals, varying ? 0 : block.vectors * p.state),
+        shares_(shares) {}
 
   Terms<Number> terms(int64_t state) const { return terms_.from(state); }
 
@@ -37,22 +58,22 @@ class CouplingGradient {
 
   void end_vector(const Tokens& tile, int64_t vector) const {
     if (!varying_) {
-      sum_over_tokens(tile, panel_ + vector * p_.state);
+      sum_over_tokens(tile, vector);
     } else if (vector + 1 == block_.vectors) {
       sum_over_channels(tile);
     }
   }
 
   void end_task() const {
-    if (!varying_) block_.store_share(panel_, shares_);
+    if (!varying_) totals_.store(shares_);
   }
 
  private:
-  void sum_over_tokens(const Tokens& tile, Number* totals) const {
+  void sum_over_tokens(const Tokens& tile, int64_t vector) const {
     for (int64_t n = 0; n < p_.state; ++n) {
       Number sum = terms(n)(0);
       for (int64_t i = 1; i < tile.count; ++i) sum = sum + terms(n)(i);
-      totals[n] = totals[n] + sum;
+      totals_[vector * p_.state + n].add(sum);
     }
   }
 
@@ -86,7 +107,7 @@ class CouplingGradient {
   int64_t group_blocks_;
   bool varying_;
   Terms<Number> terms_;
-  Number* panel_;
+  WeightGradient<Number> totals_;
   float* shares_;
 };
 
@@ -99,7 +120,7 @@ class BackwardTask {
         block_(p, plan, slab, index),
         states_(as_numbers<Number>(slab[plan.states])),
         dstates_(as_numbers<Number>(slab[plan.dstates])),
-        da_(as_numbers<Number>(slab[plan.da])),
+        da_(block_, slab[plan.da], block_.vectors * p.state),
         db_(p, block_, plan.group_blocks, p.B.varying, slab[plan.b_terms], slab[plan.db], shared[plan.b_shares]),
         dc_(p, block_, plan.group_blocks, p.C.varying, slab[plan.c_terms], slab[plan.dc], shared[plan.c_shares]),
         a_shares_(shared[plan.a_shares]),
@@ -107,11 +128,12 @@ class BackwardTask {
         bias_share_(shared[plan.bias_shares] + block_.band * p.channels) {}
 
   void run() {
-    block_.clear_panel(da_);
-    std::fill_n(d_share_ + block_.first_channel, block_.channels, 0.0F);
-    std::fill_n(bias_share_ + block_.first_channel, block_.channels, 0.0F);
     for (int64_t index = block_.first_sequence; index < block_.end_sequence; ++index) run_sequence(index);
-    block_.store_share(da_, a_shares_);
+    da_.store(a_shares_);
+    for (int64_t vector = 0; vector < block_.vectors; ++vector) {
+      store(dd_[vector].sum, d_share_ + block_.channel(vector), block_.lanes(vector));
+      store(dbias_[vector].sum, bias_share_ + block_.channel(vector), block_.lanes(vector));
+    }
     db_.end_task();
     dc_.end_task();
     for (const Tensor* output : {&p_.du, &p_.ddelta, &p_.dz, &p_.out}) block_.clear_spare_tokens(*output);
@@ -127,6 +149,8 @@ class BackwardTask {
       const Tokens tile = sequence.tile(t, p_.reverse);
       block_.load_couplings(tile);
       for (int64_t vector = 0; vector < block_.vectors; ++vector) {
+        block_.look_ahead({&p_.delta, &p_.u, &p_.dout, &p_.z, &p_.du, &p_.ddelta, &p_.dz, &p_.out}, tile, vector,
+                          t > 0 ? sequence.tile(t - 1, p_.reverse) : Tokens{}, steps_.ahead);
         prepare(tile, vector);
         sweep(tile, vector);
         finish(tile, vector);
@@ -136,17 +160,15 @@ class BackwardTask {
   }
 
   void prepare(const Tokens& tile, int64_t vector) {
+    steps_.count = tile.count;
     block_.load_steps(p_.delta, tile, vector, steps_, &AdjointStep::x);
     block_.load_steps(p_.u, tile, vector, steps_, &AdjointStep::u);
     block_.load_steps(p_.dout, tile, vector, steps_, &AdjointStep::dout);
     if (p_.z) block_.load_steps(p_.z, tile, vector, steps_, &AdjointStep::z);
-    const Vec bias = block_.load_channels(p_.delta_bias, vector);
-    for (AdjointStep& step : std::span(steps_, tile.count)) {
-      step.x += bias;
-      step.t = p_.delta_softplus ? softplus(step.x) : step.x;
-      step.tu = step.t * step.u;
+    steps_.prepare(block_.load_channels(p_.delta_bias, vector), p_.delta_softplus);
+    for (AdjointStep& step : steps_) {
       step.dy = splat(kParts<Number>) * (p_.z ? step.dout * silu(step.z) : step.dout);
-      step.y = step.dtu = step.dt = zeros();
+      step.dtu = step.dt = zeros();
     }
   }
 
@@ -155,24 +177,22 @@ class BackwardTask {
     dc_.begin_vector(tile, vector);
     for_each_sweep<Number>(p_.state, [&](auto states, int64_t n) HWY_ATTR {
       const int64_t at = vector * p_.state + n;
-      go_back<states>(steps_, tile.count, block_.coefficients(vector, n), states_ + at,
-                      {dstates_ + at, da_ + at, db_.terms(n), dc_.terms(n)});
+      go_back<states>(steps_, block_.coefficients(vector, n), states_ + at,
+                      {dstates_ + at, &da_[at], db_.terms(n), dc_.terms(n)});
     });
     db_.end_vector(tile, vector);
     dc_.end_vector(tile, vector);
   }
 
-  // Leaves du in u, ddelta in x, dz in dout and the output in y, and stores them.
+  // Leaves du in u, ddelta in x, dz in dout, dD's terms in tu and the output in y, and stores them.
   void finish(const Tokens& tile, int64_t vector) {
     const Vec d = block_.load_channels(p_.D, vector);
-    Vec dd = zeros();
-    Vec dbias = zeros();
-    for (AdjointStep& step : std::span(steps_, tile.count)) {
+
+    for (AdjointStep& step : steps_) {
       const Vec dungated = step.dy * splat(1.0F / kParts<Number>);
       const Vec dt = mul_add(step.dtu, step.u, step.dt);
       step.x = p_.delta_softplus ? dt * sigmoid(step.x) : dt;
-      dbias += step.x;
-      dd = mul_add(dungated, step.u, dd);
+      step.tu = dungated * step.u;
       step.y = mul_add(d, step.u, splat(kParts<Number>) * step.y);
       step.u = mul_add(step.dtu, step.t, dungated * d);
       if (!p_.z) continue;
@@ -180,29 +200,36 @@ class BackwardTask {
       step.dout *= step.y * open * mul_add(step.z, splat(1) - open, splat(1));
       if (p_.out) step.y *= silu(step.z);
     }
-    add_to_channels(dd, d_share_, vector);
-    add_to_channels(dbias, bias_share_, vector);
+    add_up(&AdjointStep::tu, dd_[vector]);
+    add_up(&AdjointStep::x, dbias_[vector]);
     block_.store_steps(steps_, &AdjointStep::u, p_.du, tile, vector);
     block_.store_steps(steps_, &AdjointStep::x, p_.ddelta, tile, vector);
     if (p_.dz) block_.store_steps(steps_, &AdjointStep::dout, p_.dz, tile, vector);
     if (p_.out) block_.store_steps(steps_, &AdjointStep::y, p_.out, tile, vector);
   }
 
-  void add_to_channels(Vec sum, float* share, int64_t vector) const {
-    float* totals = share + block_.channel(vector);
-    store(load(totals, block_.lanes(vector)) + sum, totals, block_.lanes(vector));
+  // Adds one field of the steps to a total, in runs too short to gather much error.
+  void add_up(Vec AdjointStep::* field, Total<Vec>& total) {
+    constexpr int64_t kRun = 16;
+    for (int64_t first = 0; first < steps_.count; first += kRun) {
+      Vec sum = zeros();
+      for (int64_t i = first; i < std::min(first + kRun, steps_.count); ++i) sum += steps_[i].*field;
+      total.add(sum);
+    }
   }
 
   const SelectiveScanBackward& p_;
   const Block<Number> block_;
   Number* const states_;
   Number* const dstates_;
-  Number* const da_;
+  const WeightGradient<Number> da_;
   const CouplingGradient<Number> db_, dc_;
   float* const a_shares_;
   float* const d_share_;
   float* const bias_share_;
-  AdjointStep steps_[kScanTile];
+  Total<Vec> dd_[kMaxScanBlock / kLanes] = {};
+  Total<Vec> dbias_[kMaxScanBlock / kLanes] = {};
+  Steps<AdjointStep> steps_;
 };
 
 constexpr int64_t kSumWidth = 2 * kMaxScanState;  // floats summed at a time; a channel's states always fit

@@ -127,17 +127,29 @@ class Block : public Assignment {
 
   // Fills one field of each step from a (batch, channels, length) tensor.
   template <class AnyStep>
-  void load_steps(const Tensor& tensor, const Tokens& tile, int64_t vector, AnyStep* steps,
+  void load_steps(const Tensor& tensor, const Tokens& tile, int64_t vector, Steps<AnyStep>& steps,
                   Vec AnyStep::* field) const {
-    const auto [floats, pitch] = in_memory_order(steps, field, tile.count);
+    const auto [floats, pitch] = in_memory_order(steps, field);
     load_tile(strided(tensor, 2, 1, tile.item, channel(vector), tile.first), tile.count, lanes(vector), floats, pitch);
   }
 
   template <class AnyStep>
-  void store_steps(AnyStep* steps, Vec AnyStep::* field, const Tensor& tensor, const Tokens& tile,
+  void store_steps(Steps<AnyStep>& steps, Vec AnyStep::* field, const Tensor& tensor, const Tokens& tile,
                    int64_t vector) const {
-    const auto [floats, pitch] = in_memory_order(steps, field, tile.count);
+    const auto [floats, pitch] = in_memory_order(steps, field);
     store_tile(floats, pitch, tile.count, lanes(vector), strided(tensor, 2, 1, tile.item, channel(vector), tile.first));
+  }
+
+  // Lists these optional tensors' lines for the vector after `vector`, which may be the first of `next_tile`.
+  void look_ahead(std::initializer_list<const Tensor*> tensors, const Tokens& tile, int64_t vector,
+                  const Tokens& next_tile, Lookahead& ahead) const {
+    const int64_t next = (vector + 1) % vectors;
+    const Tokens& where = next > 0 ? tile : next_tile;
+    ahead.finish();
+    if (where.count <= 0) return;
+    for (const Tensor* tensor : tensors) {
+      if (*tensor) ahead.add(strided(*tensor, 2, 1, where.item, channel(next), where.first), where.count, lanes(next));
+    }
   }
 
   // Stages whichever of B and C vary, for all of the task's vectors to share.
@@ -171,9 +183,9 @@ class Block : public Assignment {
 
   // The field of the step that comes first in memory, and the floats from one token's to the next.
   template <class AnyStep>
-  std::pair<float*, int64_t> in_memory_order(AnyStep* steps, Vec AnyStep::* field, int64_t count) const {
+  std::pair<float*, int64_t> in_memory_order(Steps<AnyStep>& steps, Vec AnyStep::* field) const {
     constexpr int64_t kPitch = sizeof(AnyStep) / sizeof(float);
-    return {reinterpret_cast<float*>(&(steps[p_.reverse ? count - 1 : 0].*field)), p_.reverse ? -kPitch : kPitch};
+    return {reinterpret_cast<float*>(&(steps[p_.reverse ? steps.count - 1 : 0].*field)), p_.reverse ? -kPitch : kPitch};
   }
 
   void load_coupling(const ScanCoupling& source, const Tokens& tile, float* target) const {

@@ -1,7 +1,5 @@
 // The forward pass: for each tile of tokens and vector of channels, stage the steps, sweep the states over them and
 // gate the result.
-#include <span>
-
 #include "cpu/selective_scan/block.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,8 +22,10 @@ class ForwardTask {
         const Tokens tile = sequence.tile(t, p_.reverse);
         block_.load_couplings(tile);
         for (int64_t vector = 0; vector < block_.vectors; ++vector) {
+          block_.look_ahead({&p_.delta, &p_.u, &p_.z, &p_.out}, tile, vector, sequence.tile(t + 1, p_.reverse),
+                            steps_.ahead);
           prepare(tile, vector);
-          sweep(tile.count, vector);
+          sweep(vector);
           finish(tile, vector);
         }
       }
@@ -36,27 +36,25 @@ class ForwardTask {
 
  private:
   void prepare(const Tokens& tile, int64_t vector) {
-    block_.load_steps(p_.delta, tile, vector, steps_, &Step::t);
+    steps_.count = tile.count;
+    block_.load_steps(p_.delta, tile, vector, steps_, &Step::x);
     block_.load_steps(p_.u, tile, vector, steps_, &Step::u);
-    const Vec bias = block_.load_channels(p_.delta_bias, vector);
-    for (Step& step : std::span(steps_, tile.count)) {
-      const Vec x = step.t + bias;
-      step.t = p_.delta_softplus ? softplus(x) : x;
-      step.tu = step.t * step.u;
-      step.y = zeros();
-    }
+    steps_.prepare(block_.load_channels(p_.delta_bias, vector), p_.delta_softplus);
   }
 
-  void sweep(int64_t count, int64_t vector) {
+  void sweep(int64_t vector) {
     for_each_sweep<Number>(p_.state, [&](auto states, int64_t n) HWY_ATTR {
-      advance<states>(steps_, count, block_.coefficients(vector, n), states_ + vector * p_.state + n, [](auto&&...) {});
+      const Coefficients<Number> with = block_.coefficients(vector, n);
+      Decays<Number, states> decays;
+      find_decays(steps_, with.a, decays);
+      advance(steps_, decays, with, states_ + vector * p_.state + n, [](auto&&...) {});
     });
   }
 
   void finish(const Tokens& tile, int64_t vector) {
     if (p_.z) block_.load_steps(p_.z, tile, vector, steps_, &Step::z);
     const Vec d = block_.load_channels(p_.D, vector);
-    for (Step& step : std::span(steps_, tile.count)) {
+    for (Step& step : steps_) {
       const Vec y = mul_add(d, step.u, splat(kParts<Number>) * step.y);
       step.y = p_.z ? y * silu(step.z) : y;
     }
@@ -66,7 +64,7 @@ class ForwardTask {
   const SelectiveScanForward& p_;
   const Block<Number> block_;
   Number* const states_;
-  Step steps_[kScanTile];
+  Steps<Step> steps_;
 };
 
 }  // namespace

@@ -72,9 +72,9 @@ ScanBackwardPlan plan(const SelectiveScanBackward& p, const Device& device) {
   const int64_t panel = panel_floats(p, plan);
   const int64_t terms = round_up(p.state, kScanSweepStates) * kScanTile * p.parts() * kWidestVector;
   plan.dstates = slab.reserve<float>(panel);
-  plan.da = slab.reserve<float>(panel);
-  plan.db = slab.reserve<float>(p.B.varying ? 0 : panel);
-  plan.dc = slab.reserve<float>(p.C.varying ? 0 : panel);
+  plan.da = slab.reserve<float>(2 * panel);
+  plan.db = slab.reserve<float>(p.B.varying ? 0 : 2 * panel);
+  plan.dc = slab.reserve<float>(p.C.varying ? 0 : 2 * panel);
   plan.b_terms = slab.reserve<float>(terms);
   plan.c_terms = slab.reserve<float>(terms);
   reserve_slabs(slab, plan);

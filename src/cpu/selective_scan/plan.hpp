@@ -35,8 +35,9 @@ struct ScanPlan : Plan {
 
 struct ScanBackwardPlan : ScanPlan {
   // In a slab.
-  Scratch<float> dstates, da, db, dc;  // panels; the last two only for a constant B or C
-  Scratch<float> b_terms, c_terms;     // a vector for each state and token of a tile
+  Scratch<float> dstates;           // a panel
+  Scratch<float> da, db, dc;        // panels of compensated sums; the last two only for a constant B or C
+  Scratch<float> b_terms, c_terms;  // a vector for each state and token of a tile
 
   // Each task's share of the gradients that tasks have in common, added up in a fixed order at the end. Those of a
   // varying B or C are (batch, groups, state, parts, group_blocks, length), the others (bands, channels, ...).

@@ -3,19 +3,10 @@
 
 #include <type_traits>
 
-#include "cpu/selective_scan/number.hpp"
-#include "cpu/selective_scan/plan.hpp"
+#include "cpu/selective_scan/decays.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
-
-// One token. A tile's steps are in the order of the scan, whichever way that runs through memory.
-struct Step {
-  Vec t;   // the step size; delta until prepared
-  Vec tu;  // t u
-  Vec y;   // Re(C h), summed over the states swept so far
-  Vec u, z;
-};
 
 // B or C, from some state on.
 template <class Number>
@@ -55,23 +46,18 @@ HWY_INLINE void for_each_sweep(int64_t states, const Sweep& sweep) {
   for (; first < states; ++first) sweep(std::integral_constant<int, 1>{}, first);
 }
 
-// Takes `states` through the steps, and adds what they give to each y. Calls record(i, k, decay, h) on the way.
-template <int kStates, class Number, class AnyStep, class Record>
-HWY_NOINLINE void advance(AnyStep* steps, int64_t count, Coefficients<Number> with, Number* states, Record record) {
-  Number rates[kStates];
+// Takes `states` through the steps, and adds what they give to each y. Calls record(i, k, h) on the way.
+template <class AnyStep, class Number, int kStates, class Record>
+HWY_NOINLINE void advance(Steps<AnyStep>& steps, const Decays<Number, kStates>& decays, Coefficients<Number> with,
+                          Number* states, Record record) {
   Number h[kStates];
-  SF_UNROLL for (int k = 0; k < kStates; ++k) {
-    rates[k] = rate_of(with.a[k]);
-    h[k] = states[k];
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    Number decay[kStates];
-    decays(steps[i].t, rates, decay);
+  SF_UNROLL for (int k = 0; k < kStates; ++k) h[k] = states[k];
+  for (int64_t i = 0, count = steps.count; i < count; ++i) {
     const Vec tu = steps[i].tu;
-    with.b.template each<kStates>(i, [&](int k, Number value) HWY_ATTR { h[k] = mul_add(decay[k], h[k], tu * value); });
-    SF_UNROLL for (int k = 0; k < kStates; ++k) record(i, k, decay[k], h[k]);
+    with.b.template each<kStates>(i, [&](int k, Number b) HWY_ATTR { h[k] = mul_add(decays[i][k], h[k], tu * b); });
+    SF_UNROLL for (int k = 0; k < kStates; ++k) record(i, k, h[k]);
     Vec y = zeros();
-    with.c.template each<kStates>(i, [&](int k, Number value) HWY_ATTR { y = real_mul_add(value, h[k], y); });
+    with.c.template each<kStates>(i, [&](int k, Number c) HWY_ATTR { y = real_mul_add(c, h[k], y); });
     steps[i].y += y;
   }
   SF_UNROLL for (int k = 0; k < kStates; ++k) states[k] = h[k];
