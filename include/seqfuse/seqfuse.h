@@ -4,6 +4,8 @@
 
 #include <seqfuse/attention.h>
 #include <seqfuse/core.h>
+#include <seqfuse/delta_rule.h>
 #include <seqfuse/selective_scan.h>
+#include <seqfuse/ssd.h>
 
 #endif /* SEQFUSE_SEQFUSE_H_ */

@@ -17,6 +17,11 @@ SEQFUSE_OPERATOR(attention_forward);
 SEQFUSE_OPERATOR(attention_backward);
 SEQFUSE_OPERATOR(selective_scan_forward);
 SEQFUSE_OPERATOR(selective_scan_backward);
+SEQFUSE_OPERATOR(delta_rule_forward);
+SEQFUSE_OPERATOR(delta_rule_backward);
+SEQFUSE_OPERATOR(delta_rule_step);
+SEQFUSE_OPERATOR(ssd_forward);
+SEQFUSE_OPERATOR(ssd_backward);
 
 #undef SEQFUSE_OPERATOR
 

@@ -1,0 +1,69 @@
+#include "ops/matrix_scan.hpp"
+
+#include "core/error.hpp"
+
+namespace sf {
+
+MatrixScanReader::MatrixScanReader(const Tensor& lead, const DLTensor* cu_seqlens, MatrixScan& scan)
+    : lead_(lead), scan_(scan) {
+  scan.batch = scan.sequences = lead.shape[0];
+  scan.length = lead.shape[1];
+  scan.cu_seqlens = optional(cu_seqlens, "cu_seqlens", {{"sequences + 1"}}, kIntegers);
+  if (!scan.cu_seqlens) return;
+  if (scan.cu_seqlens.shape[0] == 0) invalid("cu_seqlens", "got no entries, expected one more than the sequences");
+  if (scan.batch != 1) invalid(lead.name, "got batch ", scan.batch, ", expected 1 when cu_seqlens packs the sequences");
+  scan.sequences = scan.cu_seqlens.shape[0] - 1;
+}
+
+Tensor MatrixScanReader::required(const DLTensor* source, const char* name, std::initializer_list<Axis> axes) const {
+  const Tensor tensor = view(source, name, kFloats);
+  expect_device_of(tensor, lead_);
+  expect_shape(tensor, axes);
+  return tensor;
+}
+
+Tensor MatrixScanReader::optional(const DLTensor* source, const char* name, std::initializer_list<Axis> axes,
+                                  std::initializer_list<DType> dtypes) const {
+  const Tensor tensor = optional_view(source, name, dtypes);
+  expect_device_of(tensor, lead_);
+  expect_shape(tensor, axes);
+  return tensor;
+}
+
+Tensor MatrixScanReader::like(const DLTensor* source, const char* name, const Tensor& model) {
+  const Tensor tensor = view(source, name, kFloats);
+  expect_like(tensor, model);
+  return tensor;
+}
+
+Tensor MatrixScanReader::output(const DLTensor* source, const char* name, const Tensor& model) {
+  if (!model) {
+    if (source != nullptr) invalid(name, "got a tensor, expected nothing: its input was left out");
+    return {};
+  }
+  const Tensor tensor = like(source, name, model);
+  expect_apart(tensor, {&model});
+  return tensor;
+}
+
+void expect_last_size(const Tensor& tensor, const char* what, int64_t most) {
+  const int64_t size = tensor.shape[tensor.rank - 1];
+  if (size == 0) invalid(tensor.name, "got ", what, " 0, expected 1 to ", most);
+  if (size > most) unsupported(tensor.name, "got ", what, " ", size, ", expected 1 to ", most);
+}
+
+void expect_apart(const Tensor& output, std::initializer_list<const Tensor*> inputs) {
+  expect_writable(output);
+  for (const Tensor* input : inputs) {
+    if (output.data == nullptr || output.data != input->data) continue;
+    invalid(output.name, "got the memory of ", input->name, ", expected a tensor of its own");
+  }
+}
+
+double total_bytes(std::initializer_list<const Tensor*> tensors) {
+  double bytes = 0;
+  for (const Tensor* tensor : tensors) bytes += static_cast<double>(tensor->bytes());
+  return bytes;
+}
+
+}  // namespace sf
