@@ -50,7 +50,8 @@ typedef struct sf_delta_rule_forward_args {
   const DLTensor* final_state;   /* written, optional */
   const DLTensor* checkpoints;   /* written, optional; float32 (the plan's checkpoint_elements), dense and aligned to
                                     16 bytes. Its contents are opaque. The backward pass needs it. */
-  double scale;                  /* 0 stands for 1 / sqrt(key_size) */
+  int64_t has_scale;             /* zero: scale is 1 / sqrt(key_size) */
+  double scale;                  /* finite */
   int64_t normalize_qk;          /* nonzero: see above */
   int64_t beta_activation;       /* an sf_beta_activation; needs beta */
   int64_t state_v_first;         /* nonzero: states are (sequences, value_heads, value_size, key_size) */
@@ -80,6 +81,7 @@ typedef struct sf_delta_rule_backward_args {
   const DLTensor* dA_log;         /* written */
   const DLTensor* ddt_bias;       /* written */
   const DLTensor* dinitial_state; /* written, optional */
+  int64_t has_scale;
   double scale;
   int64_t normalize_qk;
   int64_t beta_activation;
@@ -106,6 +108,7 @@ typedef struct sf_delta_rule_step_args {
                                     No slot is named twice. A sequence with a negative one outputs zeros. */
   const DLTensor* gk;            /* optional; (batch, length, value_heads, key_size): a log decay for each row of S */
   const DLTensor* gv;            /* optional; (batch, length, value_heads, value_size): one for each column */
+  int64_t has_scale;
   double scale;
   int64_t normalize_qk;
   int64_t beta_activation;

@@ -12,8 +12,8 @@ const Entry forward("delta_rule_forward", sf_delta_rule_forward_plan, sf_delta_r
                      input("dt_bias", &Forward::dt_bias), input("initial_state", &Forward::initial_state),
                      input("cu_seqlens", &Forward::cu_seqlens), output("out", &Forward::out),
                      output("final_state", &Forward::final_state), checkpoints(&Forward::checkpoints),
-                     value("scale", &Forward::scale), value("normalize_qk", &Forward::normalize_qk),
-                     value("beta_activation", &Forward::beta_activation),
+                     value("has_scale", &Forward::has_scale), value("scale", &Forward::scale),
+                     value("normalize_qk", &Forward::normalize_qk), value("beta_activation", &Forward::beta_activation),
                      value("state_v_first", &Forward::state_v_first)});
 
 using Backward = sf_delta_rule_backward_args;
@@ -38,6 +38,7 @@ const Entry backward("delta_rule_backward", sf_delta_rule_backward_plan, sf_delt
                       output("dA_log", &Backward::dA_log),
                       output("ddt_bias", &Backward::ddt_bias),
                       output("dinitial_state", &Backward::dinitial_state),
+                      value("has_scale", &Backward::has_scale),
                       value("scale", &Backward::scale),
                       value("normalize_qk", &Backward::normalize_qk),
                       value("beta_activation", &Backward::beta_activation),
@@ -50,8 +51,9 @@ const Entry step("delta_rule_step", sf_delta_rule_step_plan, sf_delta_rule_step,
                   input("initial_state", &Step::initial_state), input("cu_seqlens", &Step::cu_seqlens),
                   output("out", &Step::out), output("final_state", &Step::final_state),
                   input("state_indices", &Step::state_indices), input("gk", &Step::gk), input("gv", &Step::gv),
-                  value("scale", &Step::scale), value("normalize_qk", &Step::normalize_qk),
-                  value("beta_activation", &Step::beta_activation), value("state_v_first", &Step::state_v_first)});
+                  value("has_scale", &Step::has_scale), value("scale", &Step::scale),
+                  value("normalize_qk", &Step::normalize_qk), value("beta_activation", &Step::beta_activation),
+                  value("state_v_first", &Step::state_v_first)});
 
 }  // namespace
 }  // namespace sf::python

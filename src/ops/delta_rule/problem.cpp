@@ -30,7 +30,8 @@ class Reader : public MatrixScanReader {
     p.dt_bias = optional(args.dt_bias, "dt_bias", {value_heads()});
     if (p.A_log && !p.g) invalid("g", "got nothing, expected a tensor when A_log is given");
     if (p.dt_bias && !p.A_log) invalid("A_log", "got nothing, expected a tensor when dt_bias is given");
-    read_options(args.scale, args.beta_activation);
+    read_options(args.has_scale != 0 ? args.scale : 1 / std::sqrt(static_cast<double>(p.key_size)),
+                 args.beta_activation);
     p.normalize_qk = args.normalize_qk != 0;
   }
 
@@ -58,7 +59,7 @@ class Reader : public MatrixScanReader {
   }
 
   void read_options(double scale, int64_t activation) {
-    p_.scale = static_cast<float>(scale != 0 ? scale : 1 / std::sqrt(static_cast<double>(p_.key_size)));
+    p_.scale = static_cast<float>(scale);
     if (!std::isfinite(p_.scale)) invalid("scale", "got ", scale, ", expected a finite number");
     if (activation < SF_BETA_IDENTITY || activation > SF_BETA_DOUBLE_SIGMOID) {
       invalid("beta_activation", "got ", activation, ", expected an sf_beta_activation");
