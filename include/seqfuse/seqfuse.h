@@ -7,5 +7,8 @@
 #include <seqfuse/delta_rule.h>
 #include <seqfuse/selective_scan.h>
 #include <seqfuse/ssd.h>
+#include <seqfuse/norm.h>
+#include <seqfuse/selective_scan.h>
+#include <seqfuse/selective_state_update.h>
 
 #endif /* SEQFUSE_SEQFUSE_H_ */

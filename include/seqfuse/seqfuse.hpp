@@ -22,6 +22,9 @@ SEQFUSE_OPERATOR(delta_rule_backward);
 SEQFUSE_OPERATOR(delta_rule_step);
 SEQFUSE_OPERATOR(ssd_forward);
 SEQFUSE_OPERATOR(ssd_backward);
+SEQFUSE_OPERATOR(selective_state_update);
+SEQFUSE_OPERATOR(norm_forward);
+SEQFUSE_OPERATOR(norm_backward);
 
 #undef SEQFUSE_OPERATOR
 
