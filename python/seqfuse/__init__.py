@@ -5,7 +5,9 @@ from seqfuse._calls import Call, LayoutWarning, record_calls
 from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
 from seqfuse.ops.attention import attention
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
+from seqfuse.ops.norm import layer_norm, rms_norm
 from seqfuse.ops.selective_scan import selective_scan
+from seqfuse.ops.selective_state_update import selective_state_update
 
 __version__: str = _native.version
 
@@ -18,8 +20,11 @@ __all__ = [
     "compat",
     "cpu_isas",
     "get_setting",
+    "layer_norm",
     "override_settings",
     "record_calls",
+    "rms_norm",
     "selective_scan",
+    "selective_state_update",
     "set_setting",
 ]
