@@ -1,0 +1,246 @@
+"""The Mamba layer."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seqfuse.frameworks.torch import FRAMEWORK
+from seqfuse.nn._mamba_inner import Options, Selection, Weights, mamba_inner, project
+from seqfuse.nn.norm import Device
+from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
+from seqfuse.ops.selective_scan import selective_scan
+from seqfuse.ops.selective_state_update import selective_state_update
+
+
+class MambaCache(NamedTuple):
+    """What a layer remembers of the tokens so far. Zeros stand for none. It is data: gradients stop at it."""
+
+    conv_state: Tensor  # (slots, d_inner, d_conv): the convolution's latest inputs, oldest first
+    ssm_state: Tensor  # (slots, d_inner, d_state)
+
+
+class MambaBase(nn.Module):
+    """The parameters and the maths. A subclass adds the calling convention."""
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: float = 2,
+        dt_rank: int | Literal["auto"] = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init: Literal["random", "constant"] = "random",
+        dt_scale: float = 1.0,
+        dt_init_floor: float = 1e-4,
+        conv_bias: bool = True,
+        bias: bool = False,
+        recompute: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.d_model = _size("d_model", d_model)
+        self.d_state = _size("d_state", d_state, most=256)
+        self.d_conv = _size("d_conv", d_conv, least=2, most=8)
+        self.expand = expand
+        self.d_inner = _size("expand * d_model", int(expand * d_model))
+        self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else _size("dt_rank", dt_rank)
+        self.recompute = recompute
+        if dt_init not in ("random", "constant"):
+            raise ValueError(f'dt_init: got {dt_init!r}, expected "random" or "constant"')
+        if not 0 < dt_min <= dt_max:
+            raise ValueError(f"dt_min: got {dt_min}, expected a number above 0 and at most dt_max={dt_max}")
+        self._dt_init = dt_min, dt_max, dt_init, dt_scale, dt_init_floor
+
+        inner = self.d_inner
+        self.in_proj = nn.Linear(d_model, 2 * inner, bias, device, dtype)
+        self.conv1d = nn.Conv1d(
+            inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, device=device, dtype=dtype
+        )
+        self.x_proj = nn.Linear(inner, self.dt_rank + 2 * d_state, False, device, dtype)
+        self.dt_proj = nn.Linear(self.dt_rank, inner, True, device, dtype)
+        self.A_log = nn.Parameter(torch.empty(inner, d_state, device=device, dtype=torch.float32))
+        self.D = nn.Parameter(torch.empty(inner, device=device, dtype=torch.float32))
+        self.out_proj = nn.Linear(inner, d_model, bias, device, dtype)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialises A_log, D and dt_proj. The other submodules keep PyTorch's defaults."""
+        dt_min, dt_max, dt_init, dt_scale, dt_init_floor = self._dt_init
+        bound = dt_scale / math.sqrt(self.dt_rank)
+        if dt_init == "random":
+            self.dt_proj.weight.uniform_(-bound, bound)
+        else:
+            self.dt_proj.weight.fill_(bound)
+        log_steps = torch.empty_like(self.D, dtype=torch.float32).uniform_(math.log(dt_min), math.log(dt_max))
+        steps = log_steps.exp().clamp(min=dt_init_floor)
+        self.dt_proj.bias.copy_(steps + (-(-steps).expm1()).log())  # softplus's inverse
+        self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device).log())
+        self.D.fill_(1)
+
+    def _new_cache(self, slots: int, conv_dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> MambaCache:
+        zeros = self.conv1d.weight.new_zeros
+        return MambaCache(
+            zeros(slots, self.d_inner, self.d_conv, dtype=conv_dtype),
+            zeros(slots, self.d_inner, self.d_state, dtype=ssm_dtype or torch.float32),
+        )
+
+    def _mix(self, hidden_states: Tensor, cache: MambaCache | None) -> Tensor:
+        self._expect_input(hidden_states, "batch", "length")
+        if cache is None and self.recompute:
+            return self._fused(hidden_states)
+        if cache is not None and hidden_states.shape[1] == 1 and not torch.is_grad_enabled():
+            return self._step(hidden_states[:, 0], cache, None)[:, None]
+        return self._unfused(hidden_states, cache)
+
+    def _fused(self, hidden_states: Tensor) -> Tensor:
+        if hidden_states.is_cuda:  # the GPU's scan is fastest along rows of tokens, and the CPU's across channels
+            xz = project(self.in_proj.weight, hidden_states.transpose(1, 2), channel_last=False)
+            if self.in_proj.bias is not None:
+                xz = xz + self.in_proj.bias.to(xz.dtype)[:, None]
+        else:
+            xz = self.in_proj(hidden_states).transpose(1, 2)
+        weights = Weights(
+            conv=self.conv1d.weight.squeeze(1),
+            conv_bias=self.conv1d.bias,
+            x_proj=self.x_proj.weight,
+            A=self._rates(),
+            D=self.D.float(),
+            delta_bias=self.dt_proj.bias.float(),
+            out_proj=self.out_proj.weight,
+            out_bias=self.out_proj.bias,
+        )
+        return mamba_inner(xz, weights, Selection(self.dt_proj.weight), Options())
+
+    def _unfused(self, hidden_states: Tensor, cache: MambaCache | None) -> Tensor:
+        x, z = self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
+        past = state = None
+        if cache is not None:
+            self._expect_cache(cache, len(x))
+            # Copies, since the backward pass reads them after the cache has moved on.
+            past = cache.conv_state[..., 1:].to(x.dtype, copy=True)
+            state = cache.ssm_state.to(torch.float32, copy=True)
+        u = causal_conv1d(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, activation="silu", initial_state=past)
+        delta, B, C = (each.transpose(1, 2) for each in self._select(u.transpose(1, 2)))
+        y, state = selective_scan(
+            u,
+            delta,
+            self._rates(),
+            B,
+            C,
+            D=self.D.float(),
+            z=z,
+            delta_bias=self.dt_proj.bias.float(),
+            delta_softplus=True,
+            initial_state=state,
+            return_final_state=True,
+        )
+        if cache is not None:
+            latest = torch.cat((cache.conv_state, x.detach()[..., -self.d_conv :].to(cache.conv_state.dtype)), dim=2)
+            cache.conv_state.copy_(latest[..., -self.d_conv :])
+            cache.ssm_state.copy_(state.detach())
+        out: Tensor = self.out_proj(y.transpose(1, 2))
+        return out
+
+    def _step(self, token: Tensor, cache: MambaCache, state_indices: Tensor | None) -> Tensor:
+        self._expect_cache(cache, len(token) if state_indices is None else None)
+        x, z = self.in_proj(token).chunk(2, dim=1)
+        u = causal_conv1d_update(
+            x.to(cache.conv_state.dtype),
+            cache.conv_state,
+            self.conv1d.weight.squeeze(1),
+            self.conv1d.bias,
+            activation="silu",
+            state_indices=state_indices,
+        ).to(x.dtype)
+        delta, B, C = self._select(u)
+        y = selective_state_update(
+            cache.ssm_state,
+            u,
+            delta,
+            self._rates(),
+            B,
+            C,
+            D=self.D,
+            z=z,
+            delta_bias=self.dt_proj.bias,
+            delta_softplus=True,
+            state_indices=state_indices,
+        )
+        out: Tensor = self.out_proj(y)
+        return out
+
+    def _select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """delta without its bias, B and C, all along the last axis."""
+        low_rank, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], dim=-1)
+        return functional.linear(low_rank, self.dt_proj.weight), B, C
+
+    def _rates(self) -> Tensor:
+        return -self.A_log.float().exp()
+
+    def _expect_input(self, hidden_states: Tensor, *axes: str) -> None:
+        FRAMEWORK.check(hidden_states, "hidden_states")
+        if hidden_states.ndim != len(axes) + 1 or hidden_states.shape[-1] != self.d_model:
+            form = f"({', '.join(axes)}, d_model={self.d_model})"
+            raise ValueError(f"hidden_states: got shape {tuple(hidden_states.shape)}, expected {form}")
+
+    def _expect_cache(self, cache: MambaCache, batch: int | None) -> None:
+        """Checks both states before either is written."""
+        if not isinstance(cache, MambaCache):
+            raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
+        for name, state, width in zip(cache._fields, cache, (self.d_conv, self.d_state), strict=True):
+            FRAMEWORK.check(state, name)
+            shape = (*(cache.conv_state.shape[:1] if batch is None else (batch,)), self.d_inner, width)
+            if state.shape != shape:
+                raise ValueError(f"{name}: got shape {tuple(state.shape)}, expected {shape}")
+            if state.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+                raise ValueError(f"{name}: got dtype {state.dtype}, expected float32, float16 or bfloat16")
+            if state.device != self.D.device:
+                raise ValueError(f"{name}: got device {state.device}, expected {self.D.device} like the layer")
+
+
+class Mamba(MambaBase):
+    """The mixer of a Mamba block, with the parameters and the initialisation of mamba_ssm's.
+
+    Args:
+        d_model: the features of a token.
+        d_state: the state size, 1 to 256.
+        d_conv: the convolution's width, 2 to 8.
+        expand: the layer works on d_inner = expand * d_model channels.
+        dt_rank: the rank of delta's projection; "auto" is d_model / 16, rounded up.
+        dt_min, dt_max, dt_init_floor: a channel's step size starts log-uniform in the range, or at the floor.
+        dt_init, dt_scale: dt_proj's weight is uniform up to dt_scale / sqrt(dt_rank) in size, or that "constant".
+        conv_bias, bias: whether the convolution, and the input and output projections, have a bias.
+        recompute: the backward pass makes most activations again instead of keeping them. This reads the projections'
+            weights and does not call them, so turn it off for adapters or hooks on in_proj, x_proj or out_proj.
+    """
+
+    def forward(self, hidden_states: Tensor, cache: MambaCache | None = None) -> Tensor:
+        """Mixes (batch, length, d_model). With a cache it continues from that, and moves it on in place."""
+        return self._mix(hidden_states, cache)
+
+    def step(self, hidden_states: Tensor, cache: MambaCache, *, state_indices: Tensor | None = None) -> Tensor:
+        """Continues by one token, (batch, d_model). It has no gradient, and a CUDA graph can capture it.
+
+        state_indices, int32 or int64 (batch), names each item's slot of the cache. A negative one is padding.
+        """
+        self._expect_input(hidden_states, "batch")
+        return self._step(hidden_states, cache, state_indices)
+
+    def new_cache(self, slots: int) -> MambaCache:
+        """The cache of `slots` sequences that have not begun. Its ssm_state is float32."""
+        return self._new_cache(slots, None, None)
+
+
+def _size(name: str, value: int, least: int = 1, most: int | None = None) -> int:
+    if not isinstance(value, int) or value < least or (most is not None and value > most):
+        allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name}: got {value!r}, expected an integer {allowed}")
+    return value
