@@ -9,6 +9,10 @@ from seqfuse.frameworks import framework_of
 from seqfuse.ops.selective_scan import differentiable_scan
 from seqfuse.reference.selective_scan import selective_scan as reference_scan
 
+from ._inner import mamba_inner_fn, mamba_inner_ref
+
+__all__ = ["mamba_inner_fn", "mamba_inner_ref", "selective_scan_fn", "selective_scan_ref"]
+
 _WEIGHT_DTYPES = (torch.float32, torch.complex64)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 

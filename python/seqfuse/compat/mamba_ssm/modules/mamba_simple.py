@@ -1,0 +1,95 @@
+"""seqfuse.nn.Mamba with mamba_ssm's arguments and cache."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from seqfuse.compat._options import not_built
+from seqfuse.nn.mamba import MambaBase, MambaCache
+from seqfuse.nn.norm import Device
+
+
+class Mamba(MambaBase):
+    """Unlike the original, it also continues from a cache by more than one token."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: float = 2,
+        dt_rank: int | Literal["auto"] = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init: Literal["random", "constant"] = "random",
+        dt_scale: float = 1.0,
+        dt_init_floor: float = 1e-4,
+        conv_bias: bool = True,
+        bias: bool = False,
+        use_fast_path: bool = True,
+        layer_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            d_model,
+            d_state=d_state,
+            d_conv=d_conv,
+            expand=expand,
+            dt_rank=dt_rank,
+            dt_min=dt_min,
+            dt_max=dt_max,
+            dt_init=dt_init,
+            dt_scale=dt_scale,
+            dt_init_floor=dt_init_floor,
+            conv_bias=conv_bias,
+            bias=bias,
+            recompute=use_fast_path,
+            device=device,
+            dtype=dtype,
+        )
+        self.layer_idx = layer_idx
+        # Training scripts written for the original look for these marks.
+        vars(self.A_log)["_no_weight_decay"] = vars(self.D)["_no_weight_decay"] = True
+        vars(self.dt_proj.bias)["_no_reinit"] = True
+
+    @property
+    def use_fast_path(self) -> bool:
+        return self.recompute
+
+    @use_fast_path.setter
+    def use_fast_path(self, value: bool) -> None:
+        self.recompute = value
+
+    def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
+        self._expect_input(hidden_states, "batch", "length")
+        cache = None if inference_params is None else self._cache_in(inference_params, len(hidden_states))
+        return self._mix(hidden_states, cache)
+
+    def step(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        self._expect_input(hidden_states, "batch", "length")
+        if hidden_states.shape[1] != 1:
+            raise ValueError(f"hidden_states: got {hidden_states.shape[1]} tokens, expected 1")
+        return self._step(hidden_states[:, 0], MambaCache(conv_state, ssm_state), None)[:, None], conv_state, ssm_state
+
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The states' size does not depend on max_seqlen. Without a dtype, ssm_state is float32."""
+        return self._new_cache(batch_size, dtype, dtype)
+
+    def _cache_in(self, inference_params: Any, batch: int) -> MambaCache:
+        if self.layer_idx is None:
+            raise ValueError("layer_idx: got None, expected this layer's key among the caches of inference_params")
+        if offset := getattr(inference_params, "batch_size_offset", 0):
+            raise not_built("inference_params.batch_size_offset", offset, 0)
+        caches = inference_params.key_value_memory_dict
+        if self.layer_idx not in caches:
+            caches[self.layer_idx] = self._new_cache(batch, None, None)
+        cache = MambaCache(*caches[self.layer_idx])
+        if inference_params.seqlen_offset == 0:
+            self._expect_cache(cache, batch)
+            for state in cache:
+                state.zero_()
+        return cache

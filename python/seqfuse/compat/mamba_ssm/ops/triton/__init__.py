@@ -1,0 +1,1 @@
+"""Operators under the paths that they have in mamba_ssm. No Triton is involved."""

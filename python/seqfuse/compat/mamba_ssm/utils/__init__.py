@@ -1,0 +1,1 @@
+"""What mamba_ssm's layers need of its utilities."""
