@@ -21,6 +21,10 @@ function(seqfuse_compile_per_isa name objects)
     target_link_libraries(${name}_${isa} PRIVATE seqfuse_options)
     target_compile_definitions(${name}_${isa} PRIVATE
       SF_ISA=${isa} HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_STATIC_DEFINE ${SEQFUSE_HIGHWAY_${isa}})
+    if(isa STREQUAL "neon")
+      # GCC's first scheduling pass hoists a register tile's loads until the tile spills.
+      target_compile_options(${name}_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+    endif()
     list(APPEND ${objects} $<TARGET_OBJECTS:${name}_${isa}>)
   endforeach()
   set(${objects} ${${objects}} PARENT_SCOPE)

@@ -17,7 +17,9 @@ template <int kRows, int kVectors>
 HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& product) {
   Vec sums[kRows][kVectors];
   SF_UNROLL for (int i = 0; i < kRows; ++i) { SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = zeros(); }
+#if HWY_ARCH_X86  // unrolled on Arm, clang spills
 #pragma GCC unroll 4
+#endif
   for (int64_t left = product.depth; left > 0; --left, a.data += a.depth_stride, b.data += b.pitch) {
     Vec row[kVectors];
     SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) row[j] = load(b.data + j * kLanes);
