@@ -48,7 +48,7 @@ HWY_INLINE Vec exp2_bounded(Vec x) {
   return one[0];
 }
 
-// 2^x to a relative error of 2e-7, and exact for whole x. It is zero below -126.5 and infinite from 127.5.
+// 2^x to a relative error of 2.5e-7, and exact for whole x. It is zero below -126.5 and infinite from 127.5.
 HWY_INLINE Vec exp2(Vec x) { return exp2_bounded(at_most(x, splat(128))); }
 
 // The rounding of the product adds 7e-8 |x| to the relative error.
