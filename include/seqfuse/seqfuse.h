@@ -3,12 +3,12 @@
 #define SEQFUSE_SEQFUSE_H_
 
 #include <seqfuse/attention.h>
+#include <seqfuse/causal_conv1d.h>
 #include <seqfuse/core.h>
 #include <seqfuse/delta_rule.h>
-#include <seqfuse/selective_scan.h>
-#include <seqfuse/ssd.h>
 #include <seqfuse/norm.h>
 #include <seqfuse/selective_scan.h>
 #include <seqfuse/selective_state_update.h>
+#include <seqfuse/ssd.h>
 
 #endif /* SEQFUSE_SEQFUSE_H_ */

@@ -15,16 +15,19 @@ namespace seqfuse {
 
 SEQFUSE_OPERATOR(attention_forward);
 SEQFUSE_OPERATOR(attention_backward);
-SEQFUSE_OPERATOR(selective_scan_forward);
-SEQFUSE_OPERATOR(selective_scan_backward);
+SEQFUSE_OPERATOR(causal_conv1d_forward);
+SEQFUSE_OPERATOR(causal_conv1d_backward);
+SEQFUSE_OPERATOR(causal_conv1d_update);
 SEQFUSE_OPERATOR(delta_rule_forward);
 SEQFUSE_OPERATOR(delta_rule_backward);
 SEQFUSE_OPERATOR(delta_rule_step);
-SEQFUSE_OPERATOR(ssd_forward);
-SEQFUSE_OPERATOR(ssd_backward);
-SEQFUSE_OPERATOR(selective_state_update);
 SEQFUSE_OPERATOR(norm_forward);
 SEQFUSE_OPERATOR(norm_backward);
+SEQFUSE_OPERATOR(selective_scan_forward);
+SEQFUSE_OPERATOR(selective_scan_backward);
+SEQFUSE_OPERATOR(selective_state_update);
+SEQFUSE_OPERATOR(ssd_forward);
+SEQFUSE_OPERATOR(ssd_backward);
 
 #undef SEQFUSE_OPERATOR
 
