@@ -1,5 +1,7 @@
 // The norm's two passes. They work on rows of floats in whole vectors: the caller's own memory where it is that
 // already, and otherwise a converted tile in the first cache. So they are compiled once for all mixes of dtypes.
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -25,6 +27,15 @@ class Spare {
   int64_t pitch_;
 };
 
+// A row of the next tile, in the caller's memory. Most sweeps run from cache and leave the memory idle, so the longest
+// one fetches this as it goes.
+struct Upcoming {
+  const char* data;
+  int64_t element_size;
+
+  HWY_INLINE void fetch(int64_t column) const { hwy::Prefetch(data + column * element_size); }
+};
+
 // One tile at a time of a tensor's group, as floats. Columns past the group's end read as zero.
 class Window {
  public:
@@ -39,6 +50,7 @@ class Window {
   void move_to(int64_t first_row, int64_t rows) {
     if (!tensor_) return;
     place_ = strided(tensor_, 0, 1, first_row, task_.first_feature);
+    first_row_ = first_row;
     rows_ = rows;
     if (in_place_) data_ = static_cast<float*>(place_.data), pitch_ = place_.row_stride;
   }
@@ -57,6 +69,13 @@ class Window {
     if (tensor_) store_tile(other.data_, other.pitch_, rows_, columns_, place_);
   }
 
+  Upcoming upcoming(int64_t index) const {
+    if (!tensor_) return {reinterpret_cast<const char*>(task_.scratch), 0};
+    const int64_t size = tensor_.dtype == DType::kFloat32 ? 4 : 2;
+    const int64_t ahead = std::min(index + rows_, task_.last_row - 1 - first_row_);
+    return {static_cast<const char*>(place_.data) + ahead * place_.row_stride * size, size};
+  }
+
   // Null for a tensor that was left out.
   float* row(int64_t index) const { return data_ + index * pitch_; }
 
@@ -68,6 +87,7 @@ class Window {
   float* data_;
   int64_t pitch_;
   Strided place_;
+  int64_t first_row_ = 0;
   int64_t rows_ = 0;
 };
 
@@ -157,7 +177,9 @@ void norm_forward(const NormForward& p, const NormTask& task) {
 
       const auto [centred, scale] = centre(p, input, work);
       float* const out = outs.row(row);
+      const Upcoming upcoming[] = {xs.upcoming(row), (p.gate ? gates : residuals).upcoming(row)};
       for (int64_t i = 0; i < columns; i += kLanes) {
+        SF_UNROLL for (const Upcoming& each : upcoming) each.fetch(i);
         const Vec value = mul_add(load(centred + i) * splat(scale), load(weight + i), load(bias + i));
         store(gate_after ? value * Gate(is_sigmoid, load(z + i)).value : value, out + i);
       }
@@ -220,7 +242,9 @@ void norm_backward(const NormBackward& p, const NormTask& task, float* gradients
       const Vec mean_g = splat(p.centred ? mean_of(columns, g) : 0.0F);
       const Vec mean_gn = splat(mean_of(columns, [&](int64_t i) HWY_ATTR { return g(i) * n(i); }));
 
+      const Upcoming upcoming[] = {sums.upcoming(row), douts.upcoming(row), (p.gate ? gates : dsums).upcoming(row)};
       for (int64_t i = 0; i < columns; i += kLanes) {
+        SF_UNROLL for (const Upcoming& each : upcoming) each.fetch(i);
         const Vec normal = n(i);
         const Vec incoming = load(upstream + i);
         Vec dinput = splat(input.scale) * (g(i) - mul_add(normal, mean_gn, mean_g));
