@@ -1,6 +1,6 @@
 # Compiles SIMD sources once per instruction set (src/cpu/isa.hpp picks among them at run time).
 #
-# No -m flag is passed. Highway turns the ISA on for just the functions between HWY_BEFORE_NAMESPACE() and
+# On x86 no -m flag is passed. Highway turns the ISA on for just the functions between HWY_BEFORE_NAMESPACE() and
 # HWY_AFTER_NAMESPACE(), so an inline function that other files share never holds instructions that a CPU may lack.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   set(SEQFUSE_ISAS neon)
@@ -24,6 +24,11 @@ function(seqfuse_compile_per_isa name objects)
     if(isa STREQUAL "neon")
       # GCC's first scheduling pass hoists a register tile's loads until the tile spills.
       target_compile_options(${name}_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+      # Highway 1.0.3 marks its functions +crypto, and GCC then cannot inline them into an implicit constructor.
+      # Only an intrinsic would bring such an instruction in, so the code still runs on CPUs without them.
+      if(NOT CMAKE_CXX_FLAGS MATCHES "-m(arch|cpu)=")
+        target_compile_options(${name}_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-march=armv8-a+crypto>)
+      endif()
     endif()
     list(APPEND ${objects} $<TARGET_OBJECTS:${name}_${isa}>)
   endforeach()
