@@ -12,6 +12,8 @@ struct Total {
   Number sum;
   Number excess;
 
+  HWY_INLINE Total() : sum(zero_number<Number>()), excess(sum) {}
+
   HWY_INLINE void add(Number term) {
     const Number corrected = term - excess;
     const Number next = sum + corrected;
@@ -57,7 +59,8 @@ HWY_NOINLINE void go_back(Steps<AdjointStep>& steps, Coefficients<Number> with, 
   });
 
   Number dh[kStates];
-  Number da[kStates] = {};
+  Number da[kStates];
+  SF_UNROLL for (Number& each : da) each = zero_number<Number>();
   SF_UNROLL for (int k = 0; k < kStates; ++k) dh[k] = gradients.states[k];
   Lookahead::Queue lines = steps.ahead.queue();
   for (int64_t i = steps.count - 1; i >= 0; --i) {

@@ -227,8 +227,8 @@ class BackwardTask {
   float* const a_shares_;
   float* const d_share_;
   float* const bias_share_;
-  Total<Vec> dd_[kMaxScanBlock / kLanes] = {};
-  Total<Vec> dbias_[kMaxScanBlock / kLanes] = {};
+  Total<Vec> dd_[kMaxScanBlock / kLanes];
+  Total<Vec> dbias_[kMaxScanBlock / kLanes];
   Steps<AdjointStep> steps_;
 };
 

@@ -24,6 +24,12 @@ HWY_INLINE Number splat_number(const float* value, int64_t imaginary) {
   }
 }
 
+template <class Number>
+HWY_INLINE Number zero_number() {
+  constexpr float kZero = 0;
+  return splat_number<Number>(&kZero, 0);
+}
+
 HWY_INLINE Vec part_of(Vec a, int64_t /*part*/) { return a; }
 HWY_INLINE Vec part_of(Complex a, int64_t part) { return part == 0 ? a.re : a.im; }
 

@@ -9,7 +9,8 @@
 //     HWY_AFTER_NAMESPACE();
 //
 // Arithmetic and comparisons are operators; Highway's other operations are in hn::. Use only those that release 1.0.3
-// has. A lambda that touches vectors needs HWY_ATTR after its parameters.
+// has. A lambda that touches vectors needs HWY_ATTR after its parameters. `Vec x = {}` leaves x uninitialised on
+// NEON: use zeros().
 #pragma once
 
 #include <hwy/highway.h>
