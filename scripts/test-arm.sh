@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Cross-compiles the C++ tests for AArch64 in build-arm/ and runs them, with the NEON kernels, under QEMU.
-# It shows that the results are right and says nothing of speed. GTEST_FILTER selects tests.
+# It shows that the results are right and says nothing of speed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh

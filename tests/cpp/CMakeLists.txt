@@ -18,7 +18,11 @@ target_include_directories(seqfuse_tests PRIVATE .)
 target_link_libraries(seqfuse_tests PRIVATE seqfuse_options GTest::gmock GTest::gtest_main)
 # Test code is mostly macros, which take far longer to optimise than to run.
 target_compile_options(seqfuse_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-add_test(NAME seqfuse_tests COMMAND seqfuse_tests)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  # QEMU 7 fails an assertion of its own when the child of a threaded program starts a thread.
+  set(test_options --gtest_filter=-Threads.SurviveAFork)
+endif()
+add_test(NAME seqfuse_tests COMMAND seqfuse_tests ${test_options})
 
 # The threads again, with an OpenMP runtime in the process as there is beside PyTorch. Sanitizers allow no preload.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
