@@ -100,8 +100,8 @@ void launch(const ConvBackward& problem, const ConvPlan& plan, const Device& dev
 
 void launch(const ConvUpdate& problem, const ConvPlan& plan, const Device& device, const Resources& resources) {
   for_each_task(problem, plan, resources, [&](ConvTask task, int64_t, int64_t part) {
-    task.first_span = problem.batch * part / plan.parts * plan.spans.windows;
-    task.end_span = problem.batch * (part + 1) / plan.parts * plan.spans.windows;
+    task.first_span = problem.batch * part / plan.parts * plan.spans.per_item;
+    task.end_span = problem.batch * (part + 1) / plan.parts * plan.spans.per_item;
     SF_FOR_ISA(device.isa, conv_update)(problem, plan, task);
   });
 }

@@ -1,5 +1,7 @@
 // Channels are adjacent in memory. A thread takes a few of them and walks down a span, with the latest tokens in
 // registers and the next burst of them already on its way. With one channel a thread, any strides will do.
+#include <type_traits>
+
 #include "cuda/causal_conv1d/filter.cuh"
 #include "cuda/causal_conv1d/packet.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -15,92 +17,120 @@ struct Worker {
   uint32_t channel;
 
   __device__ __forceinline__ Worker(const Params& p, int channels_per_thread) {
-    row = blockIdx.x / p.tiles;
+    row = p.tiles.quotient(blockIdx.x);
     part = row * (kThreads >> p.team_log2) + (threadIdx.x >> p.team_log2);
-    tile_channel = ((blockIdx.x - row * p.tiles) << p.team_log2) * channels_per_thread;
+    tile_channel = (p.tiles.remainder(blockIdx.x) << p.team_log2) * channels_per_thread;
     channel = tile_channel + (threadIdx.x & ((1 << p.team_log2) - 1)) * channels_per_thread;
   }
 
-  __device__ __forceinline__ bool busy(const Params& p) const { return part < p.parts && channel < p.filter.channels; }
+  __device__ __forceinline__ bool busy(const Params& p) const {
+    return part < p.parts.value && channel < p.filter.channels;
+  }
 };
 
-// Steps through a tensor like x, token by token.
+// Steps through a tensor like x, from `token` tokens into a span.
 template <class T>
 struct Cursor {
-  T* address;
-  int64_t stride;
+  char* address;
+  int64_t step;
 
   __device__ __forceinline__ Cursor(const Activations& tensor, const Span& span, uint32_t channel, int token = 0)
-      : address(tensor.at<T>(span.sequence.item, channel, span.sequence.begin + span.first + token)),
-        stride(tensor.token_stride) {}
+      : address(reinterpret_cast<char*>(
+            at<T>(tensor, span.sequence.item, channel, span.sequence.begin + span.first + token))),
+        step(tensor.strides[2] * int64_t{sizeof(T)}) {}
 
-  __device__ __forceinline__ T* next() {
-    T* current = address;
-    address += stride;
+  __device__ __forceinline__ void* next() {
+    void* current = address;
+    address = pinned(address + step);
     return current;
   }
 };
 
-// The next kBurst tokens, of which the first `count` exist.
 template <class T, int kChannels, int kBurst>
 struct Burst {
   Packet<T, kChannels> tokens[kBurst];
 
-  __device__ __forceinline__ Burst(Cursor<T>& cursor, int count) {
+  // Starts to load the next kBurst tokens, of which the first `count` exist. The others keep their old contents.
+  __device__ __forceinline__ void load(Cursor<T>& cursor, int count) {
 #pragma unroll
-    for (int i = 0; i < kBurst; ++i) {
-      const T* address = cursor.next();
-      if (i < count) tokens[i].load(address);
-    }
+    for (int i = 0; i < kBurst; ++i) tokens[i].load_if(i < count, cursor.next());
   }
 };
 
-// The latest kTaps tokens of a thread's channels, oldest first, and their ids.
-template <class T, int kTaps, int kChannels>
-struct History {
-  float x[kChannels][kTaps];
-  int32_t ids[kTaps];
+// The taps of a burst's tokens: a byte for each token, and a bit of that for each lag.
+template <int kTaps, int kBurst>
+struct BurstTaps {
+  using Bits = std::conditional_t<kBurst <= 4, uint32_t, uint64_t>;
 
-  // Starts with the tokens before the span.
-  __device__ __forceinline__ History(const Params& p, const Span& span, uint32_t channel) {
-    const int past = p.filter.width - 1;
-    const int known = static_cast<int>(clamped(span.first, 0, past));
-    Cursor<T> source(p.x, span, channel, 1 - kTaps);
-    Cursor<int32_t> id_source(p.seq_idx, span, 0, 1 - kTaps);
-    Packet<T, kChannels> tokens[kTaps];
+  Bits bits;
+
+  // The burst starts `token` tokens into the span, and the first `count` of its tokens are to be used.
+  __device__ __forceinline__ BurstTaps(const Params& p, const Span& span, int token, int count) {
+    bits = ((1U << p.filter.width) - 1) * (~Bits{0} / 0xff);
+    if (count < kBurst) bits &= (Bits{1} << 8 * max(count, 0)) - 1;
+    if (p.seq_idx.data == nullptr) return;
+
+    // Where the burst or its halo leaves the sequence any id will do: x is zero before it, and the bits are clear
+    // after.
+    const int32_t* line = at<int32_t>(p.seq_idx, span.sequence.item, 0);
+    int32_t ids[kTaps - 1 + kBurst];
 #pragma unroll
-    for (int i = 1; i < kTaps; ++i) {
-      const T* address = source.next();
-      const int32_t* id = id_source.next();
-      if (kTaps - i <= known) tokens[i].load(address);
-      ids[i] = p.seq_idx && kTaps - i <= known ? *id : 0;
-    }
+    for (int i = 0; i < kTaps - 1 + kBurst; ++i)
+      ids[i] = line[clamped(span.first + token - (kTaps - 1) + i, 0, p.spans.length - 1)];
 #pragma unroll
-    for (int i = 1; i < kTaps; ++i) {
+    for (int i = 0; i < kBurst; ++i) {
+      const int32_t* id = ids + kTaps - 1 + i;
+      if (id[0] < 0) bits &= ~(Bits{0xff} << 8 * i);
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) x[c][i] = tokens[i][c];
-    }
-    if (!p.initial_state || known == past || span.sequence.spare) return;
-    const T* state = p.initial_state.at<T>(span.sequence.index, channel, past + known - kTaps);
-#pragma unroll
-    for (int i = 1; i < kTaps; ++i) {
-      if (kTaps - i <= known || kTaps - i > past) continue;
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        x[c][i] = ptx::to_float(state[c * p.initial_state.channel_stride + i * p.initial_state.token_stride]);
+      for (int lag = 1; lag < kTaps; ++lag) {
+        if (id[-lag] != id[0]) bits &= ~(Bits{1} << (8 * i + lag));
       }
     }
   }
 
-  // Takes in a token, and returns its taps.
-  __device__ __forceinline__ Taps<kTaps> push(const Packet<T, kChannels>& token, int32_t id, int width) {
+  __device__ __forceinline__ Taps<kTaps> operator[](int i) const {
+    Taps<kTaps> taps;
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      ids[i] = i + 1 < kTaps ? ids[i + 1] : id;
+    for (int lag = 0; lag < kTaps; ++lag) taps.on[lag] = (bits & Bits{1} << (8 * i + lag)) != 0;
+    return taps;
+  }
+};
+
+// The latest kTaps tokens of a thread's channels, oldest first.
+template <class T, int kTaps, int kChannels>
+struct History {
+  float x[kChannels][kTaps] = {};
+
+  // Starts with the tokens before the span: the sequence's own if it has them, else its initial state's, else zeros.
+  __device__ __forceinline__ History(const Params& p, const Span& span, uint32_t channel) {
+    const int past = p.filter.width - 1;
+    const int known = min(span.first, past);
+    Cursor<T> source(p.x, span, channel, 1 - kTaps);
+    Packet<T, kChannels> tokens[kTaps - 1];
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) x[c][i] = i + 1 < kTaps ? x[c][i + 1] : token[c];
+    for (int lag = kTaps - 1; lag > 0; --lag) tokens[lag - 1].load_if(lag <= known, source.next());
+#pragma unroll
+    for (int lag = kTaps - 1; lag > 0; --lag) push(tokens[lag - 1].floats());
+    if (p.initial_state.data == nullptr || span.sequence.spare) return;
+
+#pragma unroll 1
+    for (int lag = known + 1; lag <= past; ++lag) {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        const float value =
+            ptx::to_float(*at<T>(p.initial_state, span.sequence.index, channel + c, past + known - lag));
+#pragma unroll
+        for (int i = 1; i < kTaps; ++i) x[c][i] = i == kTaps - lag ? value : x[c][i];
+      }
     }
-    return Taps<kTaps>::of_width(width).within_sequence(ids + kTaps - 1);
+  }
+
+  __device__ __forceinline__ void push(const Floats<kChannels>& token) {
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+#pragma unroll
+      for (int i = 0; i < kTaps; ++i) x[c][i] = i + 1 < kTaps ? x[c][i + 1] : token[c];
+    }
   }
 
   __device__ __forceinline__ const float* latest(int c) const { return x[c] + kTaps - 1; }
@@ -115,32 +145,28 @@ __device__ __forceinline__ void forward(const Params& p) {
   Filter<kTaps> filters[kChannels];
   load_filters(p.filter, worker.channel, filters);
 
-  for (uint32_t index = worker.part; index < p.spans.count; index += p.parts) {
-    const Span span = p.spans.locate(index);
+  for (uint32_t index = worker.part; index < p.spans.count; index += p.parts.value) {
+    const Span span = p.spans.locate(index, p.windows.quotient(index), 0);
     if (span.count == 0) continue;
     Cursor<T> x(p.x, span, worker.channel);
     Cursor<T> out(p.out, span, worker.channel);
-    Cursor<int32_t> ids(p.seq_idx, span, 0);
-    Burst<T, kChannels, kBurst> next_x(x, span.count);
-    Burst<int32_t, 1, kBurst> next_ids(ids, p.seq_idx ? span.count : 0);
+    Burst<T, kChannels, kBurst> next;
+    next.load(x, span.count);
     History<T, kTaps, kChannels> history(p, span, worker.channel);
 
 #pragma unroll 1
-    for (int left = span.count; left > 0; left -= kBurst) {
-      const auto burst_x = next_x;
-      const auto burst_ids = next_ids;
-      next_x = {x, left - kBurst};
-      next_ids = {ids, p.seq_idx ? left - kBurst : 0};
+    for (int done = 0; done < span.count; done += kBurst) {
+      const int left = span.count - done;
+      const auto burst = next;
+      next.load(x, left - kBurst);
+      const BurstTaps<kTaps, kBurst> taps(p, span, done, span.sequence.spare ? 0 : kBurst);
 #pragma unroll
       for (int i = 0; i < kBurst; ++i) {
-        const auto taps =
-            history.push(burst_x.tokens[i], span.sequence.spare ? -1 : burst_ids.tokens[i][0], p.filter.width);
+        history.push(burst.tokens[i].floats());
         float values[kChannels];
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) values[c] = output(filters[c], history.latest(c), taps, p.filter.silu);
-        const auto packet = Packet<T, kChannels>::rounded(values);
-        T* address = out.next();
-        if (i < left) packet.store(address);
+        for (int c = 0; c < kChannels; ++c) values[c] = output(filters[c], history.latest(c), taps[i], p.filter.silu);
+        Packet<T, kChannels>::rounded(values).store_if(i < left, out.next());
       }
     }
   }
@@ -154,15 +180,14 @@ __device__ __forceinline__ void walk_backward(const Params& p, const Span& span,
                                               Filter<kTaps> (&sums)[kChannels]) {
   constexpr int kBurst = kBackwardBurst;
   constexpr int kDelay = kTaps - 1;
-  const int64_t rest = span.sequence.spare ? 0 : span.sequence.length - span.first;
-  const int reach = static_cast<int>(clamped(rest, 0, span.count + p.filter.width - 1));
+  const int reach = span.sequence.spare ? 0 : min(span.count + p.filter.width - 1, span.sequence.length - span.first);
   Cursor<T> x(p.x, span, channel);
   Cursor<T> dout(p.dout, span, channel);
   Cursor<T> dx(p.out, span, channel, -kDelay);
-  Cursor<int32_t> ids(p.seq_idx, span, 0);
-  Burst<T, kChannels, kBurst> next_x(x, reach);
-  Burst<T, kChannels, kBurst> next_dout(dout, reach);
-  Burst<int32_t, 1, kBurst> next_ids(ids, p.seq_idx ? reach : 0);
+  Burst<T, kChannels, kBurst> next_x;
+  Burst<T, kChannels, kBurst> next_dout;
+  next_x.load(x, reach);
+  next_dout.load(dout, reach);
   History<T, kTaps, kChannels> history(p, span, channel);
   float pending[kTaps][kChannels] = {};  // by lag
 
@@ -170,28 +195,25 @@ __device__ __forceinline__ void walk_backward(const Params& p, const Span& span,
   for (int done = 0; done < span.count + kDelay; done += kBurst) {
     const auto burst_x = next_x;
     const auto burst_dout = next_dout;
-    const auto burst_ids = next_ids;
-    const int later = reach - done - kBurst;
-    next_x = {x, later};
-    next_dout = {dout, later};
-    next_ids = {ids, p.seq_idx ? later : 0};
+    next_x.load(x, reach - done - kBurst);
+    next_dout.load(dout, reach - done - kBurst);
+    const BurstTaps<kTaps, kBurst> taps(p, span, done, reach - done);
 #pragma unroll
     for (int i = 0; i < kBurst; ++i) {
       const int token = done + i;
-      const auto taps = history.push(burst_x.tokens[i], token < reach ? burst_ids.tokens[i][0] : -1, p.filter.width);
+      history.push(burst_x.tokens[i].floats());
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        const float dz = slope(filters[c], history.latest(c), taps, p.filter.silu, burst_dout.tokens[i][c]);
-        accumulate(sums[c], history.latest(c), taps, token < span.count ? dz : 0.0F);
+        const float dz = slope(filters[c], history.latest(c), taps[i], p.filter.silu, burst_dout.tokens[i].floats()[c]);
+        accumulate(sums[c], history.latest(c), taps[i], token < span.count ? dz : 0.0F);
 #pragma unroll
         for (int lag = kDelay; lag >= 0; --lag) {
           pending[lag][c] = lag > 0 ? pending[lag - 1][c] : 0.0F;
-          add_product(pending[lag][c], dz, filters[c].weight[lag], taps.on[lag]);
+          add_product(pending[lag][c], dz, filters[c].weight[lag], taps[i].on[lag]);
         }
       }
-      const auto packet = Packet<T, kChannels>::rounded(pending[kDelay]);
-      T* address = dx.next();
-      if (token >= kDelay && token < span.count + kDelay) packet.store(address);
+      Packet<T, kChannels>::rounded(pending[kDelay])
+          .store_if(token >= kDelay && token < span.count + kDelay, dx.next());
     }
   }
 }
@@ -205,8 +227,8 @@ __device__ __forceinline__ void backward(const Params& p) {
   if (worker.busy(p)) {
     Filter<kTaps> filters[kChannels];
     load_filters(p.filter, worker.channel, filters);
-    for (uint32_t index = worker.part; index < p.spans.count; index += p.parts) {
-      const Span span = p.spans.locate(index);
+    for (uint32_t index = worker.part; index < p.spans.count; index += p.parts.value) {
+      const Span span = p.spans.locate(index, p.windows.quotient(index), 0);
       if (span.count > 0) walk_backward<T>(p, span, worker.channel, filters, sums);
     }
   }
@@ -234,11 +256,8 @@ __device__ __forceinline__ void backward(const Params& p) {
 
 }  // namespace
 
-#define SF_KERNEL(pass, layout, T, dtype, taps, channels)                                        \
-  extern "C" __global__ void __launch_bounds__(kThreads)                                         \
-      sf_causal_conv1d_##pass##_##layout##_##dtype##_w##taps(const __grid_constant__ Params p) { \
-    pass<T, taps, channels>(p);                                                                  \
-  }
+#define SF_KERNEL(pass, layout, T, dtype, taps, channels) \
+  SF_CONV_KERNEL(pass##_##layout##_##dtype##_w##taps, Params, 1, pass<T, taps, channels>)
 #define SF_KERNELS(T, dtype, taps)                                           \
   SF_KERNEL(forward, channel_last, T, dtype, taps, kForwardWeights / taps)   \
   SF_KERNEL(backward, channel_last, T, dtype, taps, kBackwardWeights / taps) \

@@ -5,10 +5,16 @@
 #include <cstdint>
 
 #include "cuda/causal_conv1d/params.hpp"
-#include "cuda/ptx/convert.cuh"
+#include "cuda/common/chunk.cuh"
 #include "cuda/ptx/math.cuh"
 
 namespace sf::cuda::conv {
+
+template <class T>
+__device__ __forceinline__ T* at(const Activations& tensor, uint32_t row, uint32_t channel, int token = 0) {
+  return static_cast<T*>(tensor.data) +
+         (row * tensor.strides[0] + channel * tensor.strides[1] + token * tensor.strides[2]);
+}
 
 template <int kTaps>
 struct Filter {
@@ -29,11 +35,12 @@ struct Taps {
     return taps;
   }
 
-  // Those of tokens with the same id as the one at `id`, and none if that is negative.
-  __device__ __forceinline__ Taps within_sequence(const int32_t* id) const {
+  // Those of tokens with the same id, and none if that is negative. id_at(lag) is the id of the token at that lag.
+  template <class IdAt>
+  __device__ __forceinline__ Taps within_sequence(const IdAt& id_at) const {
     Taps taps;
 #pragma unroll
-    for (int lag = 0; lag < kTaps; ++lag) taps.on[lag] = on[lag] & (id[0] >= 0) & (id[-lag] == id[0]);
+    for (int lag = 0; lag < kTaps; ++lag) taps.on[lag] = on[lag] && id_at(0) >= 0 && id_at(lag) == id_at(0);
     return taps;
   }
 };
@@ -43,34 +50,37 @@ __device__ __forceinline__ void add_product(float& sum, float a, float b, bool o
   if (on) sum = fmaf(a, b, sum);
 }
 
-// The filters of kChannels adjacent channels. All loads are issued before any value is converted.
+// The filters of kChannels adjacent channels. All loads are in flight together.
 template <int kTaps, int kChannels>
 __device__ __forceinline__ void load_filters(const FilterParams& p, uint32_t channel,
                                              Filter<kTaps> (&filters)[kChannels]) {
-  const auto load = [](const Coefficients& from, int64_t offset) {
-    const char* address = from.data + offset;
-    return from.format == Coefficients::kFloat32 ? *reinterpret_cast<const uint32_t*>(address)
-                                                 : uint32_t{*reinterpret_cast<const uint16_t*>(address)};
-  };
-  const auto convert = [](const Coefficients& from, uint32_t bits) {
-    const float wide = __uint_as_float(bits << (from.format == Coefficients::kBFloat16 ? 16 : 0));
-    return from.format == Coefficients::kFloat16 ? ptx::to_float(Float16{static_cast<uint16_t>(bits)}) : wide;
-  };
-  uint32_t bits[kChannels][kTaps + 1];
+  AnyChunk<1> biases[kChannels];
+  if (p.bias.data != nullptr) {
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) {
-    const int64_t row = (channel + c) * p.weight.channel_bytes;
+    for (int c = 0; c < kChannels; ++c) biases[c].load(p.bias, (channel + c) * p.bias.strides[0]);
+  }
+  const auto load_weights = [&]<class T>(T) {
+    const auto taps = Taps<kTaps>::of_width(p.width);
+    const T* newest =
+        static_cast<const T*>(p.weight.data) + (channel * p.weight.strides[0] + (p.width - 1) * p.weight.strides[1]);
 #pragma unroll
-    for (int lag = 0; lag < kTaps; ++lag)
-      bits[c][lag] = load(p.weight, row + max(p.width - 1 - lag, 0) * p.weight.tap_bytes);
-    bits[c][kTaps] = p.bias.data != nullptr ? load(p.bias, (channel + c) * p.bias.channel_bytes) : 0;
+    for (int c = 0; c < kChannels; ++c, newest += p.weight.strides[0]) {
+      const T* weight = newest;
+#pragma unroll
+      for (int lag = 0; lag < kTaps; ++lag, weight -= p.weight.strides[1]) {
+        filters[c].weight[lag] = ptx::to_float(taps.on[lag] ? *weight : T{});
+      }
+    }
+  };
+  if (p.weight.type == FloatType::kFloat32) {
+    load_weights(float{});
+  } else if (p.weight.type == FloatType::kBFloat16) {
+    load_weights(BFloat16{});
+  } else {
+    load_weights(Float16{});
   }
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) {
-#pragma unroll
-    for (int lag = 0; lag < kTaps; ++lag) filters[c].weight[lag] = convert(p.weight, bits[c][lag]);
-    filters[c].bias = convert(p.bias, bits[c][kTaps]);
-  }
+  for (int c = 0; c < kChannels; ++c) filters[c].bias = biases[c].floats(p.bias)[0];
 }
 
 template <int kTaps>
@@ -124,6 +134,13 @@ __device__ __forceinline__ float* sum_address(const Params& p, uint32_t row, int
 }
 
 }  // namespace sf::cuda::conv
+
+// Defines sf_causal_conv1d_<name>, a call of the function given last, with registers for `blocks` on a multiprocessor.
+#define SF_CONV_KERNEL(name, Arguments, blocks, ...)                 \
+  extern "C" __global__ void __launch_bounds__(kThreads, blocks)     \
+      sf_causal_conv1d_##name(const __grid_constant__ Arguments p) { \
+    __VA_ARGS__(p);                                                  \
+  }
 
 // Expands KERNELS(element type, dtype's name, taps) for every variant.
 #define SF_CONV_VARIANTS(KERNELS)      \

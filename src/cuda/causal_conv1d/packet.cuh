@@ -1,110 +1,98 @@
-// A few adjacent elements, moved with as few instructions as their size allows and kept in registers as they came.
+// A chunk whose loads and stores are single predicated instructions. Said in C++, the compiler branches around them, or
+// merges a wide store with its element-wise neighbour into narrow ones.
 #pragma once
 
-#include <algorithm>
-#include <concepts>
 #include <cstdint>
 
-#include "cuda/causal_conv1d/params.hpp"
-#include "cuda/ptx/convert.cuh"
+#include "cuda/common/chunk.cuh"
 
 namespace sf::cuda::conv {
 
-// T is a floating-point element, or int32_t. It starts as zeros.
+// Hides how an address came about, so that the compiler keeps it and does not work it out again at every use.
+template <class T>
+__device__ __forceinline__ T* pinned(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+// T is a floating-point element, or int32_t.
 template <class T, int kCount>
-class Packet {
- public:
-  static constexpr int kBytes = kCount * sizeof(T);
-  static constexpr int kAlignment = std::min(kBytes, kVectorBytes);
-
-  __device__ __forceinline__ static bool aligned(const T* address) {
-    return reinterpret_cast<uintptr_t>(address) % kAlignment == 0;
-  }
-
-  __device__ __forceinline__ void load(const T* source) {
-    if constexpr (kBytes == 2) {
-      words_[0] = source->bits;
-    } else if constexpr (kBytes == 4) {
-      words_[0] = *reinterpret_cast<const uint32_t*>(source);
-    } else if constexpr (kBytes == 8) {
-      const uint2 pair = *reinterpret_cast<const uint2*>(source);
-      words_[0] = pair.x, words_[1] = pair.y;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        const uint4 quad = reinterpret_cast<const uint4*>(source)[i / 4];
-        words_[i] = quad.x, words_[i + 1] = quad.y, words_[i + 2] = quad.z, words_[i + 3] = quad.w;
-      }
-    }
-  }
-
-  __device__ __forceinline__ void store(T* target) const {
-    if constexpr (kBytes == 2) {
-      target->bits = static_cast<uint16_t>(words_[0]);
-    } else if constexpr (kBytes == 4) {
-      *reinterpret_cast<uint32_t*>(target) = words_[0];
-    } else if constexpr (kBytes == 8) {
-      *reinterpret_cast<uint2*>(target) = {words_[0], words_[1]};
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        reinterpret_cast<uint4*>(target)[i / 4] = {words_[i], words_[i + 1], words_[i + 2], words_[i + 3]};
-      }
-    }
-  }
-
-  // Elements `low` to `high` - 1 alone, one by one and at any alignment. Either bound may lie outside the packet.
-  __device__ __forceinline__ void load_part(const T* source, int low, int high) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if constexpr (HalfWidth<T>) {
-        words_[i / 2] |= uint32_t{i >= low && i < high ? source[i].bits : uint16_t{0}} << (i % 2 * 16);
-      } else {
-        if (i >= low && i < high) words_[i] = reinterpret_cast<const uint32_t*>(source)[i];
-      }
-    }
-  }
-
-  __device__ __forceinline__ void store_part(T* target, int low, int high) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i < low || i >= high) continue;
-      if constexpr (HalfWidth<T>) {
-        target[i].bits = static_cast<uint16_t>(words_[i / 2] >> (i % 2 * 16));
-      } else {
-        reinterpret_cast<uint32_t*>(target)[i] = words_[i];
-      }
-    }
-  }
-
-  __device__ __forceinline__ auto operator[](int i) const {
-    if constexpr (HalfWidth<T>) {
-      const float2 pair = ptx::unpack<T>(words_[i / 2]);
-      return i % 2 == 0 ? pair.x : pair.y;
-    } else if constexpr (std::same_as<T, float>) {
-      return __uint_as_float(words_[i]);
-    } else {
-      return static_cast<T>(words_[i]);
-    }
-  }
+struct Packet : Chunk<T, kCount> {
+  using Chunk<T, kCount>::kBytes;
+  using Chunk<T, kCount>::kWords;
+  using Chunk<T, kCount>::words;
 
   __device__ __forceinline__ static Packet rounded(const float (&values)[kCount]) {
     Packet packet;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if constexpr (HalfWidth<T>) {
-        packet.words_[i] = ptx::pack<T>(values[2 * i], values[kCount > 1 ? 2 * i + 1 : 0]);
+        packet.words[i] = ptx::pack<T>(values[2 * i], values[kCount > 1 ? 2 * i + 1 : 0]);
       } else {
-        packet.words_[i] = __float_as_uint(values[i]);
+        packet.words[i] = __float_as_uint(values[i]);
       }
     }
     return packet;
   }
 
- private:
-  static constexpr int kWords = ceil_div(kBytes, 4);
+#define SF_IF(instruction) "{ .reg .pred on; setp.ne.s32 on, %0, 0; @on " instruction "; }"
+#define SF_INTO(instruction, on) "{ .reg .pred on; setp.ne.s32 on, " on ", 0; @on " instruction "; }"
 
-  uint32_t words_[kWords] = {};
+  // Keeps its contents unless `on`.
+  __device__ __forceinline__ void load_if(int on, const void* source) {
+    if constexpr (kBytes == 2) {
+      asm volatile(SF_INTO("ld.global.u16 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(on));
+    } else if constexpr (kBytes == 4) {
+      asm volatile(SF_INTO("ld.global.b32 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(on));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(SF_INTO("ld.global.v2.b32 {%0, %1}, [%2]", "%3")
+                   : "+r"(words[0]), "+r"(words[1])
+                   : "l"(source), "r"(on));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        asm volatile(SF_INTO("ld.global.v4.b32 {%0, %1, %2, %3}, [%4]", "%5")
+                     : "+r"(words[i]), "+r"(words[i + 1]), "+r"(words[i + 2]), "+r"(words[i + 3])
+                     : "l"(static_cast<const uint32_t*>(source) + i), "r"(on));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_if(int on, void* target) const {
+    if constexpr (kBytes == 2) {
+      asm volatile(SF_IF("st.global.u16 [%1], %2")::"r"(on), "l"(target), "r"(words[0]));
+    } else if constexpr (kBytes == 4) {
+      asm volatile(SF_IF("st.global.b32 [%1], %2")::"r"(on), "l"(target), "r"(words[0]));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(SF_IF("st.global.v2.b32 [%1], {%2, %3}")::"r"(on), "l"(target), "r"(words[0]), "r"(words[1]));
+    } else {
+      static_assert(kBytes == 16);
+      asm volatile(SF_IF("st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(on), "l"(target), "r"(words[0]), "r"(words[1]),
+                   "r"(words[2]), "r"(words[3]));
+    }
+  }
+
+#undef SF_IF
+#undef SF_INTO
+
+  // The elements whose bits are set in `which`, one by one and at any alignment, into a packet of zeros.
+  __device__ __forceinline__ void load_some(unsigned which, const T* source) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      Packet<T, 1> element;
+      element.load_if(which & 1U << i, source + i);
+      words[i * sizeof(T) / 4] |= element.words[0] << (i * sizeof(T) % 4 * 8);
+    }
+  }
+
+  __device__ __forceinline__ void store_some(unsigned which, T* target) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      Packet<T, 1> element;
+      element.words[0] = words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8);
+      element.store_if(which & 1U << i, target + i);
+    }
+  }
 };
 
 }  // namespace sf::cuda::conv

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "core/integer.hpp"
+#include "cuda/common/divisor.hpp"
+#include "cuda/common/operand.hpp"
 #include "ops/causal_conv1d/spans.hpp"
 
 namespace sf::cuda::conv {
@@ -19,12 +20,9 @@ inline constexpr int kFewTaps = 4;
 inline constexpr int kManyTaps = 8;
 
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kWarpLog2 = 5;
 
 inline constexpr int kThreads = 128;
-
-// Channel-first: the vectors of tokens that a thread has in flight.
-inline constexpr int kForwardVectors = 2;
-SF_HOST_DEVICE constexpr int backward_vectors(int taps) { return taps == kFewTaps ? 2 : 1; }
 
 // Channel-last: the weights that a thread holds, which decide how many channels it takes, and the tokens it loads at
 // once.
@@ -37,30 +35,11 @@ inline constexpr int kBackwardBurst = 4;
 inline constexpr int kSumChannels = 32;
 inline constexpr int kSumRows = 8;
 
-// x, a state or one of their gradients. `data` is null for one that was left out.
-struct Activations {
-  void* data;
-  int64_t row_stride;
-  int64_t channel_stride;
-  int64_t token_stride;
+// x, a state or one of their gradients: rows, channels, tokens.
+using Activations = Operand<3>;
 
-  SF_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
-
-  template <class T>
-  SF_HOST_DEVICE T* at(int64_t row, int64_t channel, int64_t token) const {
-    return static_cast<T*>(data) + row * row_stride + channel * channel_stride + token * token_stride;
-  }
-};
-
-// The weight, the bias or one of their gradients, whose dtypes are known only at run time.
-struct Coefficients {
-  enum Format : uint8_t { kFloat32, kFloat16, kBFloat16 };
-
-  char* data;
-  int64_t channel_bytes;
-  int64_t tap_bytes;
-  Format format;
-};
+// The weight, the bias or one of their gradients: channels, taps.
+using Coefficients = Operand<2>;
 
 struct FilterParams {
   Coefficients weight;
@@ -82,10 +61,11 @@ struct Params {
   Activations dout;
   Activations dinitial_state;
   Spans spans;
-  uint32_t parts;
+  Divisor windows;  // spans.per_item
+  Divisor parts;
   int team_log2;
-  uint32_t tiles;  // channel-last: the teams that span the channels
-  float* sums;     // backward: (rows, width + 1, channels), shares of dweight and then dbias
+  Divisor tiles;  // channel-last: the teams that span the channels
+  float* sums;    // backward: (rows, width + 1, channels), shares of dweight and then dbias
 };
 
 struct SumParams {
@@ -104,10 +84,10 @@ struct UpdateParams {
   Activations out;
   IndexList state_indices;
   IndexList cache_seqlens;
-  int64_t length;
+  int length;
   int64_t slots;
   int columns;
-  uint32_t blocks_per_item;
+  Divisor blocks_per_item;
 };
 
 }  // namespace sf::cuda::conv

@@ -45,25 +45,12 @@ int log2_ceil(int64_t value) { return std::countr_zero(std::bit_ceil(static_cast
 // Fewer threads than this leave the memory system waiting.
 int64_t threads_to_fill(const Device& device) { return int64_t{device.multiprocessors} * 1024; }
 
-// Whether the tensor's lines along `axis` are dense and start at multiples of `count` elements.
-bool has_packets(const Tensor& tensor, int axis, int64_t count) {
-  const auto alignment = std::min<uintptr_t>(count * size_of(tensor.dtype), kVectorBytes);
-  bool fits = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
-  for (int each = 0; each < tensor.rank; ++each) {
-    const int64_t stride = tensor.strides[each];
-    fits = fits &&
-           (tensor.shape[each] <= 1 || (each == axis ? stride == 1 : stride * size_of(tensor.dtype) % alignment == 0));
-  }
-  return fits;
-}
-
 ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
   for (const Tensor* input : {&p.x, &dout}) expect_contiguous_along(*input, 2);
-  expect_contiguous_along(p.seq_idx, 1);
 
   const int tokens = kVectorBytes / static_cast<int>(size_of(p.x.dtype));
-  const int max_shift = has_packets(result, 2, tokens) ? 0 : tokens - 1;
-  const int per_thread = tokens * (dout ? backward_vectors(taps_for(p)) : kForwardVectors);
+  const int max_shift = divides_into_chunks(result, tokens) ? 0 : tokens - 1;
+  const int per_thread = tokens * 4;
   const int64_t typical_length = p.batch * p.length / std::max<int64_t>(p.sequences, 1);
 
   ConvPlan plan;
@@ -74,8 +61,8 @@ ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& d
   plan.parts = plan.spans.count;
   if (dout) {
     const int64_t filling = ceil_div(threads_to_fill(device), std::max<int64_t>(p.channels, 1) << plan.team_log2);
-    const int64_t wanted = std::max(ceil_div(plan.spans.count, kSpansPerPart), filling);
-    plan.sum_rows = plan.parts = std::min({wanted, plan.spans.count, std::max(kMaxSumRows, filling)});
+    const int64_t wanted = std::max(ceil_div(int64_t{plan.spans.count}, kSpansPerPart), filling);
+    plan.sum_rows = plan.parts = std::min({wanted, int64_t{plan.spans.count}, std::max(kMaxSumRows, filling)});
   }
   if (plan.parts * p.channels > std::numeric_limits<int32_t>::max()) {
     unsupported("x", "got ", plan.parts * p.channels, " runs of tokens over all channels, expected under 2^31");
@@ -87,8 +74,8 @@ ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& d
 ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
   const int taps = taps_for(p);
   const int packet = (dout ? kBackwardWeights : kForwardWeights) / taps;
-  const bool packed = p.channels % packet == 0 && has_packets(p.x, 1, packet) && has_packets(dout, 1, packet) &&
-                      has_packets(result, 1, packet);
+  const auto fits = [packet](const Tensor& tensor) { return divides_into_chunks(tensor.transposed(1, 2), packet); };
+  const bool packed = fits(p.x) && fits(dout) && fits(result);
   const int64_t threads = std::max<int64_t>(packed ? p.channels / packet : p.channels, 1);
 
   ConvPlan plan;
@@ -105,7 +92,7 @@ ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& do
   // Backward walks taps - 1 tokens past a span, and whole bursts of them in all.
   plan.spans = p.spans(dout ? std::min(walk, kBackwardSpan) - (taps - 1) : std::min(walk, kForwardSpan));
   const int64_t teams = kThreads >> plan.team_log2;
-  const int64_t spans_per_part = std::max<int64_t>(plan.spans.count * walk / std::max<int64_t>(tokens, 1), 1);
+  const int64_t spans_per_part = std::max<int64_t>(int64_t{plan.spans.count} * walk / std::max<int64_t>(tokens, 1), 1);
   plan.parts = ceil_div(plan.spans.count, std::min<int64_t>(spans_per_part, walk));
   if (dout) plan.parts = std::min(plan.parts, kMaxSumRows * teams);
   plan.sum_rows = ceil_div(plan.parts, teams);
@@ -116,38 +103,27 @@ ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& do
 // The layout of `result`, which is out or dx, picks the kernel: scattered stores cost more than scattered loads.
 ConvPlan plan_pass(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
   expect_supported(device);
+  expect_contiguous_along(p.seq_idx, 1);
   const bool channel_first = p.length > 1 && result.strides[2] == 1;
   return (channel_first ? plan_channel_first : plan_channel_last)(p, result, dout, device);
 }
 
-Activations activations(const Tensor& tensor) {
-  return {tensor.data, tensor.strides[0], tensor.strides[1], tensor.strides[2]};
-}
-
-Coefficients coefficients(const Tensor& tensor) {
-  const int64_t size = size_of(tensor.dtype);
-  const auto half = tensor.dtype == DType::kFloat16 ? Coefficients::kFloat16 : Coefficients::kBFloat16;
-  return {.data = static_cast<char*>(tensor.data),
-          .channel_bytes = tensor.strides[0] * size,
-          .tap_bytes = tensor.strides[1] * size,
-          .format = tensor.dtype == DType::kFloat32 ? Coefficients::kFloat32 : half};
-}
-
 FilterParams filter_params(const Conv& p) {
-  return {coefficients(p.weight), coefficients(p.bias), static_cast<uint32_t>(p.channels), p.width, p.silu};
+  return {operand<2>(p.weight), operand<2>(p.bias), static_cast<uint32_t>(p.channels), p.width, p.silu};
 }
 
 Params pass_params(const Conv& p, const ConvPlan& plan, const Tensor& result, const Tensor& final_state) {
   return {.filter = filter_params(p),
-          .x = activations(p.x),
-          .initial_state = activations(p.initial_state),
-          .seq_idx = {p.seq_idx.data, p.seq_idx.strides[0], 0, p.seq_idx.strides[1]},
-          .out = activations(result),
-          .final_state = activations(final_state),
+          .x = operand<3>(p.x),
+          .initial_state = operand<3>(p.initial_state),
+          .seq_idx = {.data = p.seq_idx.data, .strides = {p.seq_idx.strides[0], 0, 1}},
+          .out = operand<3>(result),
+          .final_state = operand<3>(final_state),
           .spans = plan.spans,
-          .parts = static_cast<uint32_t>(plan.parts),
+          .windows = Divisor::of(plan.spans.per_item),
+          .parts = Divisor::of(std::max<int64_t>(plan.parts, 1)),
           .team_log2 = plan.team_log2,
-          .tiles = static_cast<uint32_t>(plan.tiles)};
+          .tiles = Divisor::of(plan.tiles)};
 }
 
 LaunchShape shape_of(int64_t blocks, int threads = kThreads) {
@@ -184,8 +160,8 @@ void launch(const ConvForward& p, const ConvPlan& plan, const Device& device, co
 void launch(const ConvBackward& p, const ConvPlan& plan, const Device& device, const Resources& resources) {
   const Stream stream(device, resources.stream);
   Params params = pass_params(p, plan, p.dx, p.dfinal_state);
-  params.dout = activations(p.dout);
-  params.dinitial_state = activations(p.dinitial_state);
+  params.dout = operand<3>(p.dout);
+  params.dinitial_state = operand<3>(p.dinitial_state);
   params.sums = resources[plan.sums];
   stream.launch(plan.image, plan.kernel, shape_of(plan.blocks), params);
 
@@ -193,8 +169,8 @@ void launch(const ConvBackward& p, const ConvPlan& plan, const Device& device, c
                              .rows = static_cast<uint32_t>(plan.sum_rows),
                              .channels = params.filter.channels,
                              .width = p.width,
-                             .dweight = coefficients(p.dweight),
-                             .dbias = coefficients(p.dbias)};
+                             .dweight = operand<2>(p.dweight),
+                             .dbias = operand<2>(p.dbias)};
   const int64_t sum_blocks = ceil_div(p.channels, kSumChannels) * (p.width + 1);
   stream.launch(kStatesImage, "sf_causal_conv1d_filter_gradient", shape_of(sum_blocks, kSumChannels * kSumRows),
                 sum_params);
@@ -205,16 +181,16 @@ void launch(const ConvBackward& p, const ConvPlan& plan, const Device& device, c
 
 void launch(const ConvUpdate& p, const Plan& plan, const Device& device, const Resources& resources) {
   const UpdateParams params{.filter = filter_params(p),
-                            .x = activations(p.x),
-                            .state = activations(p.state),
-                            .out = activations(p.out),
+                            .x = operand<3>(p.x),
+                            .state = operand<3>(p.state),
+                            .out = operand<3>(p.out),
                             .state_indices = index_list(p.state_indices),
                             .cache_seqlens = index_list(p.cache_seqlens),
-                            .length = p.length,
+                            .length = static_cast<int>(p.length),
                             .slots = p.slots,
                             .columns = static_cast<int>(p.columns),
-                            .blocks_per_item = static_cast<uint32_t>(ceil_div(p.channels, kThreads))};
-  const int64_t blocks = p.length > 0 ? p.batch * params.blocks_per_item : 0;
+                            .blocks_per_item = Divisor::of(std::max<int64_t>(ceil_div(p.channels, kThreads), 1))};
+  const int64_t blocks = p.x.elements() > 0 ? p.batch * params.blocks_per_item.value : 0;
   Stream(device, resources.stream).launch(kStatesImage, plan.kernel, shape_of(blocks), params);
 }
 

@@ -15,7 +15,7 @@ struct ConvPlan : Plan {
   sf::conv::Spans spans;
   int64_t parts = 0;
   int team_log2 = 0;
-  int64_t tiles = 0;
+  int64_t tiles = 1;
   int64_t blocks = 0;
   int64_t sum_rows = 0;
   Scratch<float> sums;

@@ -14,24 +14,24 @@ struct Line {
   // Returns false for a thread that has no line.
   __device__ __forceinline__ bool find(const Params& p) {
     const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-    if (index >= p.spans.sequences * p.filter.channels) return false;
+    if (index >= int64_t{p.spans.sequences} * p.filter.channels) return false;
     sequence = p.spans.sequence(index / p.filter.channels);
     channel = index % p.filter.channels;
     return true;
   }
 
-  __device__ __forceinline__ T& token(const Activations& tensor, int64_t t) const {
-    return *tensor.at<T>(sequence.item, channel, sequence.begin + t);
+  __device__ __forceinline__ T& token(const Activations& tensor, int t) const {
+    return *at<T>(tensor, sequence.item, channel, sequence.begin + t);
   }
 
-  __device__ __forceinline__ T& column(const Activations& state, int64_t i) const {
-    return *state.at<T>(sequence.index, channel, i);
+  __device__ __forceinline__ T& column(const Activations& state, int i) const {
+    return *at<T>(state, sequence.index, channel, i);
   }
 
   // For t from 1 - width on.
-  __device__ __forceinline__ T input(const Params& p, int64_t t) const {
+  __device__ __forceinline__ T input(const Params& p, int t) const {
     if (t >= 0) return token(p.x, t);
-    return p.initial_state ? column(p.initial_state, t + p.filter.width - 1) : T{};
+    return p.initial_state.data != nullptr ? column(p.initial_state, t + p.filter.width - 1) : T{};
   }
 };
 
@@ -53,14 +53,14 @@ __device__ __forceinline__ void state_gradients(const Params& p) {
   Line<T> line;
   if (!line.find(p)) return;
   const int past = p.filter.width - 1;
-  const int64_t length = line.sequence.length;
+  const int length = line.sequence.length;
 
 #pragma unroll 1
-  for (int64_t t = length - 1; p.final_state && t >= 0 && t >= length - past; --t) {
+  for (int t = length - 1; p.final_state.data != nullptr && t >= 0 && t >= length - past; --t) {
     T& dx = line.token(p.out, t);
     dx = ptx::from_float<T>(ptx::to_float(dx) + ptx::to_float(line.column(p.final_state, t - length + past)));
   }
-  if (!p.dinitial_state) return;
+  if (p.dinitial_state.data == nullptr) return;
 
   const auto filter = load_filter<kTaps>(p.filter, line.channel);
   const auto taps = Taps<kTaps>::of_width(p.filter.width);
@@ -81,7 +81,8 @@ __device__ __forceinline__ void state_gradients(const Params& p) {
     const int column = i - kHalo + past;
     if (column < 0) continue;
     // A sequence shorter than the state hands the rest of it on.
-    if (p.final_state && column >= length) dstate[i] += ptx::to_float(line.column(p.final_state, column - length));
+    if (p.final_state.data != nullptr && column >= length)
+      dstate[i] += ptx::to_float(line.column(p.final_state, column - length));
     line.column(p.dinitial_state, column) = ptx::from_float<T>(dstate[i]);
   }
 }
@@ -89,22 +90,22 @@ __device__ __forceinline__ void state_gradients(const Params& p) {
 template <class T, int kTaps>
 __device__ __forceinline__ void update(const UpdateParams& p) {
   constexpr int kHalo = kTaps - 1;
-  const uint32_t item = blockIdx.x / p.blocks_per_item;
-  const uint32_t channel = (blockIdx.x - item * p.blocks_per_item) * kThreads + threadIdx.x;
+  const uint32_t item = p.blocks_per_item.quotient(blockIdx.x);
+  const uint32_t channel = p.blocks_per_item.remainder(blockIdx.x) * kThreads + threadIdx.x;
   if (channel >= p.filter.channels) return;
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
 
-  const T* input = p.x.at<T>(item, channel, 0);
-  T* out = p.out.at<T>(item, channel, 0);
+  const T* input = at<T>(p.x, item, channel, 0);
+  T* out = at<T>(p.out, item, channel, 0);
   const int64_t slot = p.state_indices ? p.state_indices[item] : item;
   if (slot < 0 || slot >= p.slots) {
 #pragma unroll 1
-    for (int64_t t = 0; t < p.length; ++t) out[t * p.out.token_stride] = T{};
+    for (int t = 0; t < p.length; ++t) out[t * p.out.strides[2]] = T{};
     return;
   }
-  T* state = p.state.at<T>(slot, channel, 0);
-  const auto column = [&](int i) -> T& { return state[i * p.state.token_stride]; };
+  T* state = at<T>(p.state, slot, channel, 0);
+  const auto column = [&](int i) -> T& { return state[i * p.state.strides[2]]; };
   int cursor = p.cache_seqlens ? static_cast<uint64_t>(p.cache_seqlens[item]) % p.columns : 0;
 
   const auto taps = Taps<kTaps>::of_width(p.filter.width);
@@ -120,12 +121,12 @@ __device__ __forceinline__ void update(const UpdateParams& p) {
   const int older = p.cache_seqlens ? 0 : p.columns - (p.filter.width - 1);
 #pragma unroll 1
   for (int i = 0; i < older; ++i) {
-    const int64_t source = i + p.length;
-    column(i) = source < p.columns ? column(source) : input[(source - p.columns) * p.x.token_stride];
+    const int64_t source = int64_t{i} + p.length;
+    column(i) = source < p.columns ? column(source) : input[(source - p.columns) * p.x.strides[2]];
   }
 
 #pragma unroll 1
-  for (int64_t t = 0; t < p.length; ++t) {
+  for (int t = 0; t < p.length; ++t) {
     float x[kTaps];
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) x[i] = ptx::to_float(latest[i]);
@@ -135,8 +136,8 @@ __device__ __forceinline__ void update(const UpdateParams& p) {
     }
 #pragma unroll
     for (int i = 0; i < kHalo; ++i) latest[i] = latest[i + 1];
-    if (t + 1 < p.length) latest[kHalo] = input[(t + 1) * p.x.token_stride];
-    out[t * p.out.token_stride] = ptx::from_float<T>(output(filter, x + kHalo, taps, p.filter.silu));
+    if (t + 1 < p.length) latest[kHalo] = input[(t + 1) * p.x.strides[2]];
+    out[t * p.out.strides[2]] = ptx::from_float<T>(output(filter, x + kHalo, taps, p.filter.silu));
   }
 
 #pragma unroll
@@ -171,27 +172,14 @@ extern "C" __global__ void __launch_bounds__(kSumChannels* kSumRows)
   if (row != 0 || channel >= p.channels || target.data == nullptr) return;
 #pragma unroll
   for (int each = 1; each < kSumRows; ++each) total += shares[each][lane];
-  const auto sum = static_cast<float>(total);
-  char* address = target.data + channel * target.channel_bytes + tap * target.tap_bytes;
-  if (target.format == Coefficients::kFloat32) {
-    *reinterpret_cast<float*>(address) = sum;
-  } else if (target.format == Coefficients::kFloat16) {
-    *reinterpret_cast<Float16*>(address) = ptx::from_float<Float16>(sum);
-  } else {
-    *reinterpret_cast<BFloat16*>(address) = ptx::from_float<BFloat16>(sum);
-  }
+  AnyChunk<1>::store({static_cast<float>(total)}, target, channel * target.strides[0] + tap * target.strides[1]);
 }
 
-#define SF_KERNEL(name, Arguments, ...)                              \
-  extern "C" __global__ void __launch_bounds__(kThreads)             \
-      sf_causal_conv1d_##name(const __grid_constant__ Arguments p) { \
-    __VA_ARGS__(p);                                                  \
-  }
-#define SF_KERNELS(T, dtype, taps)                                               \
-  SF_KERNEL(state_gradients_##dtype##_w##taps, Params, state_gradients<T, taps>) \
-  SF_KERNEL(update_##dtype##_w##taps, UpdateParams, update<T, taps>)
+#define SF_KERNELS(T, dtype, taps)                                                       \
+  SF_CONV_KERNEL(state_gradients_##dtype##_w##taps, Params, 1, state_gradients<T, taps>) \
+  SF_CONV_KERNEL(update_##dtype##_w##taps, UpdateParams, 1, update<T, taps>)
 SF_CONV_VARIANTS(SF_KERNELS)
-SF_KERNEL(final_state_b32, Params, final_state<uint32_t>)
-SF_KERNEL(final_state_b16, Params, final_state<uint16_t>)
+SF_CONV_KERNEL(final_state_b32, Params, 1, final_state<uint32_t>)
+SF_CONV_KERNEL(final_state_b16, Params, 1, final_state<uint16_t>)
 
 }  // namespace sf::cuda::conv

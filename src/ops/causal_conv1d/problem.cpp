@@ -11,6 +11,7 @@ namespace sf {
 namespace {
 
 constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxLength = 2'000'000'000;  // leaves kernels room to count past the end in 32 bits
 constexpr std::initializer_list<DType> kFloats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 constexpr std::initializer_list<DType> kIntegers = {DType::kInt32, DType::kInt64};
 
@@ -50,6 +51,7 @@ void check_filter(const Args& args, Conv& p) {
   p.channels = p.x.shape[1];
   p.length = p.x.shape[2];
   if (p.channels > kMaxCount) unsupported("x", "got ", p.channels, " channels, expected under 2^31");
+  if (p.length > kMaxLength) unsupported("x", "got length ", p.length, ", expected at most ", kMaxLength);
 
   p.weight = on_device(view(args.weight, "weight", kFloats), {{"channels", p.channels}, {"width"}}, p);
   if (const int64_t width = p.weight.shape[1]; width < kMinConvWidth || width > kMaxConvWidth) {
@@ -100,11 +102,11 @@ conv::Spans Conv::spans(int size, int max_shift) const {
   const int64_t count = cu_seqlens ? (length + max_shift) / size + sequences + 1 : batch * windows;
   if (count > kMaxCount) unsupported("x", "got ", count, " runs of up to ", size, " tokens, expected under 2^31");
   return {.boundaries = index_list(cu_seqlens),
-          .sequences = sequences,
-          .length = length,
+          .sequences = static_cast<uint32_t>(sequences),
+          .length = static_cast<int>(length),
           .size = size,
-          .windows = static_cast<uint32_t>(windows),
-          .count = count};
+          .per_item = static_cast<uint32_t>(cu_seqlens ? count : windows),
+          .count = static_cast<uint32_t>(count)};
 }
 
 int64_t Conv::input_bytes() const {

@@ -12,8 +12,9 @@
 namespace sf::conv {
 
 // By value, because the references that std::clamp takes can push a GPU kernel's variables out of registers.
-SF_HOST_DEVICE int64_t clamped(int64_t value, int64_t low, int64_t high) {
-  const int64_t raised = value < low ? low : value;
+template <class Int>
+SF_HOST_DEVICE Int clamped(Int value, Int low, Int high) {
+  const Int raised = value < low ? low : value;
   return raised > high ? high : raised;
 }
 
@@ -31,56 +32,59 @@ struct IndexList {
 };
 
 struct Sequence {
-  int64_t index;   // its row in the states
-  int64_t item;    // its batch item
-  int64_t begin;   // its first token there
-  int64_t length;  // may be 0
+  uint32_t index;  // its row in the states
+  uint32_t item;   // its batch item
+  int begin;       // its first token there
+  int length;      // may be 0
   bool spare;      // stands for the tokens after the last packed sequence, and has no states
 };
 
 struct Span {
   Sequence sequence;
-  int64_t origin;  // the window's start, counted from the sequence's: negative if the sequence starts inside it
-  int64_t first;   // the span is `count` tokens of the sequence from this one
-  int count;       // may be 0
+  int origin;  // the window's start, counted from the sequence's: negative if the sequence starts inside it
+  int first;   // the span is `count` tokens of the sequence from this one
+  int count;   // may be 0
 };
 
 struct Spans {
   IndexList boundaries;  // cu_seqlens. Whatever it holds, spans stay inside the tensors.
-  int64_t sequences = 0;
-  int64_t length = 0;
+  uint32_t sequences = 0;
+  int length = 0;
   int size = 0;
-  uint32_t windows = 0;  // per batch item
-  int64_t count = 0;     // under 2^31
+  uint32_t per_item = 0;
+  uint32_t count = 0;  // under 2^31
 
-  SF_HOST_DEVICE Sequence sequence(int64_t index) const {
+  SF_HOST_DEVICE Sequence sequence(uint32_t index) const {
     if (!boundaries) return {.index = index, .item = index, .begin = 0, .length = length, .spare = false};
     const bool spare = index == sequences;
-    const int64_t begin = index == 0 ? 0 : boundary(index);
-    const int64_t end = spare ? length : clamped(boundaries[index + 1], begin, length);
+    const int begin = index == 0 ? 0 : boundary(index);
+    const int end = spare ? length : clamped(boundary(index + 1), begin, length);
     return {.index = index, .item = 0, .begin = begin, .length = end - begin, .spare = spare};
   }
 
-  SF_HOST_DEVICE uint32_t item_of(uint32_t span) const { return boundaries ? 0 : span / windows; }
+  Span locate(uint32_t span) const { return locate(span, span / per_item, 0); }
 
-  // `shift` moves every window back by that many tokens, with which a kernel aligns them to memory.
-  SF_HOST_DEVICE Span locate(uint32_t span, int shift = 0) const {
-    const uint32_t index = boundaries ? bisect(span, shift) : item_of(span);
-    const int64_t window = span - (boundaries ? index : index * windows);
+  // For a GPU, which has a faster way to `item`, span / per_item. `shift` moves every window back by that many tokens,
+  // with which a kernel aligns them to memory.
+  SF_HOST_DEVICE Span locate(uint32_t span, uint32_t item, int shift) const {
+    const uint32_t index = boundaries ? bisect(span, shift) : item;
+    const auto window = static_cast<int>(span - (boundaries ? index : item * per_item));
     const Sequence found = sequence(index);
-    const int64_t origin = window * size - shift - found.begin;
-    const int64_t first = origin < 0 ? 0 : origin;
-    const int64_t tokens = clamped(origin + size, 0, found.length) - clamped(origin, 0, found.length);
-    return {.sequence = found, .origin = origin, .first = first, .count = static_cast<int>(tokens)};
+    const int origin = window * size - shift - found.begin;
+    const int first = clamped(origin, 0, found.length);
+    return {
+        .sequence = found, .origin = origin, .first = first, .count = clamped(origin + size, 0, found.length) - first};
   }
 
  private:
-  SF_HOST_DEVICE int64_t boundary(int64_t index) const { return clamped(boundaries[index], 0, length); }
+  SF_HOST_DEVICE int boundary(uint32_t index) const {
+    return static_cast<int>(clamped<int64_t>(boundaries[index], 0, length));
+  }
 
   // The last sequence whose first span is at or before this one.
   SF_HOST_DEVICE uint32_t bisect(uint32_t span, int shift) const {
     uint32_t low = 0;
-    auto high = static_cast<uint32_t>(sequences);
+    uint32_t high = sequences;
     while (low < high) {
       const uint32_t middle = (low + high + 1) / 2;
       if (boundary(middle) + shift < (int64_t{span} - middle + 1) * size) {
