@@ -49,23 +49,28 @@ def test_reference_is_the_recurrence():
 
 @pytest.mark.sanitize
 @each_dtype
-@pytest.mark.parametrize("width", [4, 7])
 @pytest.mark.parametrize(
-    ("layout", "channels", "kernel"),
-    [("channel_first", 5, "channel_first"), ("channel_last", 24, "channel_last"), ("channel_last", 21, "strided")],
+    ("kernel", "channels", "length", "width"),
+    [
+        ("channel_first_aligned", 5, 1040, 4),
+        *(("channel_first", 5, 77, width) for width in (4, 7)),
+        *(("channel_last", 24, 77, width) for width in (4, 7)),
+        *(("strided", 21, 77, width) for width in (4, 7)),
+    ],
 )
-def test_every_kernel_variant(backend, layout, channels, kernel, width, dtype):
-    options = {"width": width, "dtype": dtype, "layout": layout}
-    inputs, upstream = make_case(backend.device, 2, channels, 77, **options)
+def test_every_kernel_variant(backend, kernel, channels, length, width, dtype):
+    layout = "channel_first" if kernel.startswith("channel_first") else "channel_last"
+    options = {"channels": channels, "length": length, "width": width, "dtype": dtype, "layout": layout}
+    inputs, upstream = make_case(backend.device, **options)
     with seqfuse.record_calls() as calls:
         results = check(inputs, upstream)
-    assert [(kernel if backend.is_cuda else backend.name) in call.kernel for call in calls] == [True, True]
+    short_name = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}[dtype]
+    variant = f"{kernel}_{short_name}_w{4 if width <= 4 else 8}" if backend.is_cuda else backend.name
+    assert [call.kernel for call in calls] == [f"sf_causal_conv1d_{each}_{variant}" for each in ("forward", "backward")]
     assert not any(call.copied for call in calls)
     assert results["out"].stride() == results["dx"].stride() == inputs["x"].stride()
     assert_same_results(run(inputs, upstream), results)
-    check(
-        *make_case(backend.device, 2, channels, 77, states=False, seq_idx=random_ids(2, 77, backend.device), **options)
-    )
+    check(*make_case(backend.device, states=False, seq_idx=random_ids(2, length, backend.device), **options))
 
 
 @each_layout
@@ -323,10 +328,18 @@ def test_80000_packed_sequences_equal_a_batch(device, layout):
 
 @pytest.mark.gpu
 @each_layout
-@pytest.mark.parametrize(("width", "lengths"), [(4, None), (6, None), (4, [1000, 0, 3, 4090, 2, 2047, 1021])])
-def test_sizes_that_fill_the_gpu(layout, width, lengths):
+@pytest.mark.parametrize(
+    ("shape", "width", "lengths"),
+    [
+        ((4, 2048, 2056), 4, None),
+        ((4, 2048, 2051), 6, None),
+        ((150, 1024, 72), 3, None),
+        ((100, 768, 197), 4, None),
+        ((1, 2048, 8200), 4, [1000, 0, 3, 4090, 2, 2047, 1021]),
+    ],
+)
+def test_sizes_that_fill_the_gpu(layout, shape, width, lengths):
     """Small problems get short spans, so only large ones reach the longest, and several spans a thread."""
-    shape = (4, 4096, 2051 if lengths is None else 8200)
     check(*make_case("cuda", *shape, width=width, dtype=torch.bfloat16, layout=layout, lengths=lengths))
 
 

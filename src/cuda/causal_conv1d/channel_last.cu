@@ -31,17 +31,16 @@ struct Worker {
 // Steps through a tensor like x, from `token` tokens into a span.
 template <class T>
 struct Cursor {
-  char* address;
-  int64_t step;
+  T* address;
+  const int64_t& stride;  // stays among the parameters, and so takes no registers
 
   __device__ __forceinline__ Cursor(const Activations& tensor, const Span& span, uint32_t channel, int token = 0)
-      : address(reinterpret_cast<char*>(
-            at<T>(tensor, span.sequence.item, channel, span.sequence.begin + span.first + token))),
-        step(tensor.strides[2] * int64_t{sizeof(T)}) {}
+      : address(at<T>(tensor, span.sequence.item, channel, span.sequence.begin + span.first + token)),
+        stride(tensor.strides[2]) {}
 
-  __device__ __forceinline__ void* next() {
-    void* current = address;
-    address = pinned(address + step);
+  __device__ __forceinline__ T* next() {
+    T* current = address;
+    address = pinned(address + stride);
     return current;
   }
 };
@@ -100,27 +99,35 @@ struct BurstTaps {
 template <class T, int kTaps, int kChannels>
 struct History {
   float x[kChannels][kTaps] = {};
+  Packet<T, kChannels> earlier[kTaps - 1];  // by lag, from 1
 
-  // Starts with the tokens before the span: the sequence's own if it has them, else its initial state's, else zeros.
+  // Starts to load the tokens before the span.
   __device__ __forceinline__ History(const Params& p, const Span& span, uint32_t channel) {
-    const int past = p.filter.width - 1;
-    const int known = min(span.first, past);
     Cursor<T> source(p.x, span, channel, 1 - kTaps);
-    Packet<T, kChannels> tokens[kTaps - 1];
 #pragma unroll
-    for (int lag = kTaps - 1; lag > 0; --lag) tokens[lag - 1].load_if(lag <= known, source.next());
+    for (int lag = kTaps - 1; lag > 0; --lag)
+      earlier[lag - 1].load_if(lag <= span.first && lag < p.filter.width, source.next());
+  }
+
+  // Takes them in. Those that the sequence lacks come from its initial state, or are zero.
+  __device__ __forceinline__ void complete(const Params& p, const Span& span, uint32_t channel) {
+    const int past = p.filter.width - 1;
+    // In plain sight, the negative of this becomes a three-way maximum of negated terms, and CUDA 13.0's ptxas drops a
+    // sign when it makes one Hopper instruction of that.
+    int known = min(span.first, past);
+    asm("" : "+r"(known));
 #pragma unroll
-    for (int lag = kTaps - 1; lag > 0; --lag) push(tokens[lag - 1].floats());
-    if (p.initial_state.data == nullptr || span.sequence.spare) return;
+    for (int lag = kTaps - 1; lag > 0; --lag) push(earlier[lag - 1].floats());
+    if (p.initial_state.data == nullptr || known == past || span.sequence.spare) return;
 
 #pragma unroll 1
-    for (int lag = known + 1; lag <= past; ++lag) {
+    for (int column = 0; column < past; ++column) {
+      const int position = column < known ? 0 : column + kTaps - past - known;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        const float value =
-            ptx::to_float(*at<T>(p.initial_state, span.sequence.index, channel + c, past + known - lag));
+        const float value = ptx::to_float(*at<T>(p.initial_state, span.sequence.index, channel + c, column));
 #pragma unroll
-        for (int i = 1; i < kTaps; ++i) x[c][i] = i == kTaps - lag ? value : x[c][i];
+        for (int i = 1; i < kTaps; ++i) x[c][i] = i == position ? value : x[c][i];
       }
     }
   }
@@ -142,32 +149,30 @@ __device__ __forceinline__ void forward(const Params& p) {
   const Worker worker(p, kChannels);
   if (!worker.busy(p)) return;
   ptx::wait_for_prior_grid();
+  const Span span = p.spans.locate(worker.part, p.windows.quotient(worker.part), 0);
+  if (span.count == 0) return;
+  Cursor<T> x(p.x, span, worker.channel);
+  Cursor<T> out(p.out, span, worker.channel);
+  Burst<T, kChannels, kBurst> next;
+  next.load(x, span.count);
+  History<T, kTaps, kChannels> history(p, span, worker.channel);
   Filter<kTaps> filters[kChannels];
   load_filters(p.filter, worker.channel, filters);
-
-  for (uint32_t index = worker.part; index < p.spans.count; index += p.parts.value) {
-    const Span span = p.spans.locate(index, p.windows.quotient(index), 0);
-    if (span.count == 0) continue;
-    Cursor<T> x(p.x, span, worker.channel);
-    Cursor<T> out(p.out, span, worker.channel);
-    Burst<T, kChannels, kBurst> next;
-    next.load(x, span.count);
-    History<T, kTaps, kChannels> history(p, span, worker.channel);
+  history.complete(p, span, worker.channel);
 
 #pragma unroll 1
-    for (int done = 0; done < span.count; done += kBurst) {
-      const int left = span.count - done;
-      const auto burst = next;
-      next.load(x, left - kBurst);
-      const BurstTaps<kTaps, kBurst> taps(p, span, done, span.sequence.spare ? 0 : kBurst);
+  for (int done = 0; done < span.count; done += kBurst) {
+    const int left = span.count - done;
+    const BurstTaps<kTaps, kBurst> taps(p, span, done, span.sequence.spare ? 0 : kBurst);
+    const auto burst = next;
+    next.load(x, left - kBurst);
 #pragma unroll
-      for (int i = 0; i < kBurst; ++i) {
-        history.push(burst.tokens[i].floats());
-        float values[kChannels];
+    for (int i = 0; i < kBurst; ++i) {
+      history.push(burst.tokens[i].floats());
+      float values[kChannels];
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) values[c] = output(filters[c], history.latest(c), taps[i], p.filter.silu);
-        Packet<T, kChannels>::rounded(values).store_if(i < left, out.next());
-      }
+      for (int c = 0; c < kChannels; ++c) values[c] = output(filters[c], history.latest(c), taps[i], p.filter.silu);
+      Packet<T, kChannels>::rounded(values).store_if(i < left, out.next());
     }
   }
 }
@@ -189,15 +194,16 @@ __device__ __forceinline__ void walk_backward(const Params& p, const Span& span,
   next_x.load(x, reach);
   next_dout.load(dout, reach);
   History<T, kTaps, kChannels> history(p, span, channel);
+  history.complete(p, span, channel);
   float pending[kTaps][kChannels] = {};  // by lag
 
 #pragma unroll 1
   for (int done = 0; done < span.count + kDelay; done += kBurst) {
+    const BurstTaps<kTaps, kBurst> taps(p, span, done, reach - done);
     const auto burst_x = next_x;
     const auto burst_dout = next_dout;
     next_x.load(x, reach - done - kBurst);
     next_dout.load(dout, reach - done - kBurst);
-    const BurstTaps<kTaps, kBurst> taps(p, span, done, reach - done);
 #pragma unroll
     for (int i = 0; i < kBurst; ++i) {
       const int token = done + i;
@@ -256,13 +262,13 @@ __device__ __forceinline__ void backward(const Params& p) {
 
 }  // namespace
 
-#define SF_KERNEL(pass, layout, T, dtype, taps, channels) \
-  SF_CONV_KERNEL(pass##_##layout##_##dtype##_w##taps, Params, 1, pass<T, taps, channels>)
-#define SF_KERNELS(T, dtype, taps)                                           \
-  SF_KERNEL(forward, channel_last, T, dtype, taps, kForwardWeights / taps)   \
-  SF_KERNEL(backward, channel_last, T, dtype, taps, kBackwardWeights / taps) \
-  SF_KERNEL(forward, strided, T, dtype, taps, 1)                             \
-  SF_KERNEL(backward, strided, T, dtype, taps, 1)
+#define SF_PASSES(layout, T, dtype, taps, forward_packet, backward_packet)                          \
+  SF_CONV_KERNEL(forward_##layout##_##dtype##_w##taps, Params, 5, forward<T, taps, forward_packet>) \
+  SF_CONV_KERNEL(backward_##layout##_##dtype##_w##taps, Params, backward_blocks(sizeof(T), taps),   \
+                 backward<T, taps, backward_packet>)
+#define SF_KERNELS(T, dtype, taps)                                                              \
+  SF_PASSES(channel_last, T, dtype, taps, forward_channels(sizeof(T), taps), kBackwardChannels) \
+  SF_PASSES(strided, T, dtype, taps, 1, 1)
 SF_CONV_VARIANTS(SF_KERNELS)
 
 }  // namespace sf::cuda::conv

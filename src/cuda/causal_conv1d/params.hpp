@@ -20,16 +20,25 @@ inline constexpr int kFewTaps = 4;
 inline constexpr int kManyTaps = 8;
 
 inline constexpr int kVectorBytes = 16;
-inline constexpr int kWarpLog2 = 5;
 
 inline constexpr int kThreads = 128;
 
-// Channel-last: the weights that a thread holds, which decide how many channels it takes, and the tokens it loads at
-// once.
-inline constexpr int kForwardWeights = 16;
-inline constexpr int kBackwardWeights = 16;
-inline constexpr int kForwardBurst = 4;
+// Channel-first and aligned: the vectors that a thread takes.
+inline constexpr int kForwardVectors = 4;
+inline constexpr int kBackwardVectors = 4;
+
+// Channel-last: the channels that a thread takes, and the tokens that it loads at once.
+SF_HOST_DEVICE constexpr int forward_channels(int64_t element_bytes, int taps) {
+  return element_bytes == 2 && taps == kFewTaps ? 4 : 2;
+}
+inline constexpr int kBackwardChannels = 2;
+inline constexpr int kForwardBurst = 8;
 inline constexpr int kBackwardBurst = 4;
+
+// Channel-last: the blocks of the backward kernel that a multiprocessor has registers for.
+SF_HOST_DEVICE constexpr int backward_blocks(int64_t element_bytes, int taps) {
+  return taps == kManyTaps ? 4 : element_bytes == 2 ? 6 : 5;
+}
 
 // The sum over parts: a block adds up this many channels of one tap, with this many threads on each.
 inline constexpr int kSumChannels = 32;

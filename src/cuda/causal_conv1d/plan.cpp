@@ -18,15 +18,13 @@ constexpr std::string_view kStatesImage = "causal_conv1d/states";
 constexpr int kWarp = 32;
 constexpr int kOldestArch = 80;
 
-// Backward: the spans that a channel-first team takes before it writes its sums, and the most rows of those.
-constexpr int64_t kSpansPerPart = 4;
-constexpr int64_t kMaxSumRows = 1024;
+// Channel-first: the most vectors that a thread takes for one load of its filter, and the least worth leaving a warp
+// partly idle for.
+constexpr int64_t kLongestWalk = 16;
+constexpr int64_t kShortestWalk = 4;
 
-// Channel-last: the tokens of a span, and those that a thread walks for one load of its filters.
-constexpr int kForwardSpan = 32;
-constexpr int kBackwardSpan = 64;
-constexpr int kForwardWalk = 64;
-constexpr int kBackwardWalk = 128;
+// Channel-last, backward: about the tokens that a thread takes. Fewer spend too much on the overlap between spans.
+constexpr int64_t kBackwardWalk = 128;
 
 int taps_for(const Conv& p) { return p.width <= kFewTaps ? kFewTaps : kManyTaps; }
 
@@ -45,56 +43,85 @@ int log2_ceil(int64_t value) { return std::countr_zero(std::bit_ceil(static_cast
 // Fewer threads than this leave the memory system waiting.
 int64_t threads_to_fill(const Device& device) { return int64_t{device.multiprocessors} * 1024; }
 
-ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
-  for (const Tensor* input : {&p.x, &dout}) expect_contiguous_along(*input, 2);
-
-  const int tokens = kVectorBytes / static_cast<int>(size_of(p.x.dtype));
-  const int max_shift = divides_into_chunks(result, tokens) ? 0 : tokens - 1;
-  const int per_thread = tokens * 4;
-  const int64_t typical_length = p.batch * p.length / std::max<int64_t>(p.sequences, 1);
-
-  ConvPlan plan;
-  plan.image = "causal_conv1d/channel_first";
-  plan.kernel = kernel_name(p, dout ? "backward_channel_first" : "forward_channel_first");
-  plan.team_log2 = log2_ceil(std::min<int64_t>(ceil_div(typical_length + max_shift, per_thread), kWarp));
-  plan.spans = p.spans(per_thread << plan.team_log2, max_shift);
-  plan.parts = plan.spans.count;
-  if (dout) {
-    const int64_t filling = ceil_div(threads_to_fill(device), std::max<int64_t>(p.channels, 1) << plan.team_log2);
-    const int64_t wanted = std::max(ceil_div(int64_t{plan.spans.count}, kSpansPerPart), filling);
-    plan.sum_rows = plan.parts = std::min({wanted, int64_t{plan.spans.count}, std::max(kMaxSumRows, filling)});
-  }
+// Teams along the tokens, `rounds` vectors a thread. Backward, a team takes spans up to `walk` vectors a thread.
+void share_rows(const Conv& p, bool backward, int64_t rounds, int64_t walk, int max_shift, ConvPlan& plan) {
+  plan.spans = p.spans(static_cast<int>(rounds * kVectorBytes / size_of(p.x.dtype)) << plan.team_log2, max_shift);
+  plan.parts = ceil_div(int64_t{plan.spans.count}, backward ? std::max<int64_t>(walk / rounds, 1) : 1);
   if (plan.parts * p.channels > std::numeric_limits<int32_t>::max()) {
     unsupported("x", "got ", plan.parts * p.channels, " runs of tokens over all channels, expected under 2^31");
   }
+  plan.sum_rows = plan.parts;
   plan.blocks = ceil_div(plan.parts * p.channels << plan.team_log2, kThreads);
+}
+
+ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
+  for (const Tensor* input : {&p.x, &dout}) expect_contiguous_along(*input, 2);
+  const bool backward = static_cast<bool>(dout);
+  const int tokens = kVectorBytes / static_cast<int>(size_of(p.x.dtype));
+  const auto whole = [tokens](const Tensor& tensor) { return divides_into_chunks(tensor, tokens); };
+  const int max_shift = whole(result) ? 0 : tokens - 1;
+  const int64_t row_vectors =
+      std::max<int64_t>(ceil_div(p.batch * p.length / std::max<int64_t>(p.sequences, 1) + max_shift, tokens), 1);
+  const auto team_for = [&](int64_t rounds) {
+    return log2_ceil(std::min<int64_t>(ceil_div(row_vectors, rounds), kWarp));
+  };
+  // A small problem gets shorter walks, until it fills the GPU.
+  const int64_t walk = std::clamp<int64_t>(p.x.elements() / tokens / threads_to_fill(device), 1, kLongestWalk);
+
+  ConvPlan plan;
+  std::string schedule = "channel_first";
+  if (taps_for(p) == kFewTaps && !p.cu_seqlens && !p.seq_idx && whole(p.x) && whole(dout) && whole(result)) {
+    const int rounds = backward ? kBackwardVectors : kForwardVectors;
+    schedule += "_aligned";
+    plan.team_log2 = team_for(rounds);
+    share_rows(p, backward, rounds, std::min<int64_t>(walk, rounds * kWarp >> plan.team_log2), 0, plan);
+  } else {
+    plan.team_log2 = team_for(std::min(walk, kShortestWalk));
+    const int64_t row_rounds = ceil_div(row_vectors, 1 << plan.team_log2);
+    share_rows(p, backward, ceil_div(row_rounds, ceil_div(row_rounds, walk)), walk, max_shift, plan);
+  }
+  plan.image = concat("causal_conv1d/", schedule);
+  plan.kernel = kernel_name(p, concat(backward ? "backward_" : "forward_", schedule));
   return plan;
 }
 
-ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
+// Long walks make few blocks, and a last wave that is nearly empty would take as long as a full one. So the walks are
+// stretched or cut until the blocks make whole waves.
+void fill_whole_waves(const Conv& p, int64_t teams, const Device& device, ConvPlan& plan) {
   const int taps = taps_for(p);
-  const int packet = (dout ? kBackwardWeights : kForwardWeights) / taps;
-  const auto fits = [packet](const Tensor& tensor) { return divides_into_chunks(tensor.transposed(1, 2), packet); };
-  const bool packed = fits(p.x) && fits(dout) && fits(result);
-  const int64_t threads = std::max<int64_t>(packed ? p.channels / packet : p.channels, 1);
+  const int64_t wave = int64_t{device.multiprocessors} * backward_blocks(size_of(p.x.dtype), taps);
+  const int64_t blocks = ceil_div(p.batch * p.length, kBackwardWalk * teams) * plan.tiles;
+  const int64_t waves = std::max<int64_t>((blocks + wave / 2) / wave, 1);
+  const int64_t parts = std::max<int64_t>(waves * wave / plan.tiles, 1) * teams;
+  const int64_t windows =
+      p.cu_seqlens ? std::max(parts - p.sequences - 1, parts / 2) : parts / std::max<int64_t>(p.batch, 1);
+  const int64_t size = std::clamp<int64_t>(ceil_div(p.length, std::max<int64_t>(windows, 1)), taps, 4 * kBackwardWalk);
+  // A walk goes taps - 1 tokens past its span, and is whole bursts.
+  plan.spans = p.spans(static_cast<int>(round_up(size + taps - 1, kBackwardBurst)) - (taps - 1));
+  plan.parts = std::min<int64_t>(plan.spans.count, parts);
+}
+
+ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
+  const int packet = dout ? kBackwardChannels : forward_channels(size_of(p.x.dtype), taps_for(p));
+  const auto whole = [packet](const Tensor& tensor) { return divides_into_chunks(tensor.transposed(1, 2), packet); };
+  const bool packets = whole(p.x) && whole(dout) && whole(result);
+  const int64_t threads = std::max<int64_t>(packets ? p.channels / packet : p.channels, 1);
 
   ConvPlan plan;
   plan.image = "causal_conv1d/channel_last";
-  plan.kernel = kernel_name(p, concat(dout ? "backward" : "forward", packed ? "_channel_last" : "_strided"));
+  plan.kernel = kernel_name(p, concat(dout ? "backward" : "forward", packets ? "_channel_last" : "_strided"));
   plan.team_log2 = log2_ceil(std::min<int64_t>(threads, kWarp));
   plan.tiles = ceil_div(threads, 1 << plan.team_log2);
-
-  // A small problem gets shorter walks, until it fills the GPU.
-  const int64_t tokens = p.batch * p.length;
-  const int64_t share = tokens * threads / threads_to_fill(device);
-  const int walk =
-      static_cast<int>(std::bit_floor(std::clamp<uint64_t>(share, 2 * taps, dout ? kBackwardWalk : kForwardWalk)));
-  // Backward walks taps - 1 tokens past a span, and whole bursts of them in all.
-  plan.spans = p.spans(dout ? std::min(walk, kBackwardSpan) - (taps - 1) : std::min(walk, kForwardSpan));
   const int64_t teams = kThreads >> plan.team_log2;
-  const int64_t spans_per_part = std::max<int64_t>(int64_t{plan.spans.count} * walk / std::max<int64_t>(tokens, 1), 1);
-  plan.parts = ceil_div(plan.spans.count, std::min<int64_t>(spans_per_part, walk));
-  if (dout) plan.parts = std::min(plan.parts, kMaxSumRows * teams);
+  if (dout) {
+    fill_whole_waves(p, teams, device, plan);
+  } else {
+    // Short spans keep the addresses in flight compact, and their overlap is read from L2.
+    const int64_t share = p.batch * p.length * threads / threads_to_fill(device);
+    const int longest = packets && taps_for(p) == kFewTaps ? 2 * kForwardBurst : 4 * kForwardBurst;
+    plan.spans = p.spans(static_cast<int>(std::bit_floor(std::clamp<uint64_t>(share, kForwardBurst, longest))));
+    plan.parts = plan.spans.count;
+  }
   plan.sum_rows = ceil_div(plan.parts, teams);
   plan.blocks = p.channels > 0 ? plan.sum_rows * plan.tiles : 0;
   return plan;

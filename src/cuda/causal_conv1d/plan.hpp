@@ -1,7 +1,7 @@
 // Causal convolution on a GPU. docs/kernels/causal-conv1d-cuda.md describes the schedule.
 #pragma once
 
-#include <string_view>
+#include <string>
 
 #include "core/plan.hpp"
 #include "cuda/driver/device.hpp"
@@ -11,7 +11,7 @@ namespace sf::cuda {
 
 // The fields are those of conv::Params.
 struct ConvPlan : Plan {
-  std::string_view image;
+  std::string image;
   sf::conv::Spans spans;
   int64_t parts = 0;
   int team_log2 = 0;
