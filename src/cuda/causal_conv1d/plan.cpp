@@ -43,17 +43,6 @@ int log2_ceil(int64_t value) { return std::countr_zero(std::bit_ceil(static_cast
 // Fewer threads than this leave the memory system waiting.
 int64_t threads_to_fill(const Device& device) { return int64_t{device.multiprocessors} * 1024; }
 
-// Teams along the tokens, `rounds` vectors a thread. Backward, a team takes spans up to `walk` vectors a thread.
-void share_rows(const Conv& p, bool backward, int64_t rounds, int64_t walk, int max_shift, ConvPlan& plan) {
-  plan.spans = p.spans(static_cast<int>(rounds * kVectorBytes / size_of(p.x.dtype)) << plan.team_log2, max_shift);
-  plan.parts = ceil_div(int64_t{plan.spans.count}, backward ? std::max<int64_t>(walk / rounds, 1) : 1);
-  if (plan.parts * p.channels > std::numeric_limits<int32_t>::max()) {
-    unsupported("x", "got ", plan.parts * p.channels, " runs of tokens over all channels, expected under 2^31");
-  }
-  plan.sum_rows = plan.parts;
-  plan.blocks = ceil_div(plan.parts * p.channels << plan.team_log2, kThreads);
-}
-
 ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
   for (const Tensor* input : {&p.x, &dout}) expect_contiguous_along(*input, 2);
   const bool backward = static_cast<bool>(dout);
@@ -66,20 +55,29 @@ ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& d
     return log2_ceil(std::min<int64_t>(ceil_div(row_vectors, rounds), kWarp));
   };
   // A small problem gets shorter walks, until it fills the GPU.
-  const int64_t walk = std::clamp<int64_t>(p.x.elements() / tokens / threads_to_fill(device), 1, kLongestWalk);
+  const int64_t share = std::max<int64_t>(p.x.elements() / tokens / threads_to_fill(device), 1);
+  const bool aligned =
+      taps_for(p) == kFewTaps && !p.cu_seqlens && !p.seq_idx && whole(p.x) && whole(dout) && whole(result);
+  const int64_t walk = !aligned ? kLongestWalk : backward ? kBackwardVectors : kForwardVectors;
 
   ConvPlan plan;
-  std::string schedule = "channel_first";
-  if (taps_for(p) == kFewTaps && !p.cu_seqlens && !p.seq_idx && whole(p.x) && whole(dout) && whole(result)) {
-    const int rounds = backward ? kBackwardVectors : kForwardVectors;
-    schedule += "_aligned";
-    plan.team_log2 = team_for(rounds);
-    share_rows(p, backward, rounds, std::min<int64_t>(walk, rounds * kWarp >> plan.team_log2), 0, plan);
-  } else {
-    plan.team_log2 = team_for(std::min(walk, kShortestWalk));
-    const int64_t row_rounds = ceil_div(row_vectors, 1 << plan.team_log2);
-    share_rows(p, backward, ceil_div(row_rounds, ceil_div(row_rounds, walk)), walk, max_shift, plan);
+  plan.team_log2 = team_for(aligned ? walk : std::min(share, kShortestWalk));
+  const int64_t team = int64_t{1} << plan.team_log2;
+  const int64_t row_rounds = ceil_div(row_vectors, team);
+  const int64_t rounds = aligned ? walk : ceil_div(row_rounds, ceil_div(row_rounds, std::min(share, walk)));
+  plan.spans = p.spans(static_cast<int>(rounds * team * tokens), max_shift);
+
+  // Backward, a team takes short spans until it has done a warp's work, for which it leaves one share of the sums.
+  const int64_t team_vectors = std::min(share * team, walk * kWarp);
+  const int64_t spans_per_part =
+      backward ? std::max<int64_t>(team_vectors / std::min(rounds * team, row_vectors), 1) : 1;
+  plan.sum_rows = plan.parts = ceil_div(int64_t{plan.spans.count}, spans_per_part);
+  if (plan.parts * p.channels > std::numeric_limits<int32_t>::max()) {
+    unsupported("x", "got ", plan.parts * p.channels, " runs of tokens over all channels, expected under 2^31");
   }
+  plan.blocks = ceil_div(plan.parts * p.channels * team, kThreads);
+
+  const char* schedule = aligned ? "channel_first_aligned" : "channel_first";
   plan.image = concat("causal_conv1d/", schedule);
   plan.kernel = kernel_name(p, concat(backward ? "backward_" : "forward_", schedule));
   return plan;
