@@ -144,8 +144,11 @@ class BackwardTask {
     const Tokens sequence = block_.sequence(index);
     block_.load_states(p_.dfinal_state, index, dstates_);
     for (int64_t t = sequence.tiles() - 1; t >= 0; --t) {
-      t > 0 ? block_.load_panel(block_.checkpoint(sequence, t), states_)
-            : block_.load_states(p_.initial_state, index, states_);
+      if (t > 0) {
+        block_.load_panel(block_.checkpoint(sequence, t), states_);
+      } else {
+        block_.load_states(p_.initial_state, index, states_);
+      }
       const Tokens tile = sequence.tile(t, p_.reverse);
       block_.load_couplings(tile);
       for (int64_t vector = 0; vector < block_.vectors; ++vector) {
@@ -187,7 +190,6 @@ class BackwardTask {
   // Leaves du in u, ddelta in x, dz in dout, dD's terms in tu and the output in y, and stores them.
   void finish(const Tokens& tile, int64_t vector) {
     const Vec d = block_.load_channels(p_.D, vector);
-
     for (AdjointStep& step : steps_) {
       const Vec dungated = step.dy * splat(1.0F / kParts<Number>);
       const Vec dt = mul_add(step.dtu, step.u, step.dt);
@@ -251,19 +253,19 @@ void sum_over_bands(const SelectiveScan& p, const ScanPlan& plan, const float* s
   const int64_t parts = gradient.rank == 2 ? p.parts() : 1;
   const int64_t width = states * parts;
   const int64_t step = kSumWidth / width;
-  parallel_for(plan.bands > 1 ? plan.threads : 1, ceil_div(p.channels, step),
-               [&](int64_t index, int /*worker*/) HWY_ATTR {
-                 const int64_t first = index * step;
-                 const int64_t channels = std::min(step, p.channels - first);
-                 float totals[kSumWidth];
-                 sum_shares(shares + first * width, plan.bands, p.channels * width, channels * width, totals);
-                 for (int64_t c = 0; c < channels; ++c) {
-                   for (int64_t part = 0; part < parts; ++part) {
-                     for (int64_t n = 0; n < states; ++n)
-                       gradient.at<float>(first + c, n)[part] = totals[c * width + n * parts + part];
-                   }
-                 }
-               });
+  const int threads = plan.bands > 1 ? plan.threads : 1;
+  parallel_for(threads, ceil_div(p.channels, step), [&](int64_t index, int /*worker*/) HWY_ATTR {
+    const int64_t first = index * step;
+    const int64_t channels = std::min(step, p.channels - first);
+    float totals[kSumWidth];
+    sum_shares(shares + first * width, plan.bands, p.channels * width, channels * width, totals);
+    const float* total = totals;
+    for (int64_t c = first; c < first + channels; ++c) {
+      for (int64_t n = 0; n < states; ++n) {
+        for (int64_t part = 0; part < parts; ++part) gradient.at<float>(c, n)[part] = *total++;
+      }
+    }
+  });
 }
 
 // The gradient of a varying B or C, from the blocks' shares.

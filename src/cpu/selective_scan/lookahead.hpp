@@ -5,7 +5,6 @@
 #include <hwy/cache_control.h>
 
 #include <cstdint>
-#include <cstdlib>
 
 #include "cpu/selective_scan/plan.hpp"
 #include "cpu/simd/tile.hpp"
@@ -20,7 +19,7 @@ class Lookahead {
     const char* const* end;
 
     void fetch_one() {
-      if (next != end) __builtin_prefetch(*next++, 0, 2);
+      if (next != end) hwy::Prefetch(*next++);
     }
   };
 

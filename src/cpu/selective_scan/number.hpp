@@ -2,6 +2,8 @@
 // recurrence and its adjoint are each written once.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/simd/vec.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -12,7 +14,7 @@ struct Complex {
 };
 
 template <class Number>
-inline constexpr int64_t kParts = sizeof(Number) / sizeof(Vec);
+inline constexpr int64_t kParts = std::is_same_v<Number, Complex> ? 2 : 1;
 
 // The value in every lane. Its imaginary part, if any, is `imaginary` floats further on.
 template <class Number>
