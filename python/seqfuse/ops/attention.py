@@ -73,16 +73,20 @@ def attention_backward(
 def _lse_backward(
     framework: Framework, saved: tuple[Array, ...], dlse: Array, options: Options, deterministic: bool
 ) -> tuple[Array, Array]:
-    """What lse's gradient adds to (dq, dk), by one more backward pass.
+    """What lse's gradient adds to (dq, dk), by one more pass each way.
 
-    That pass takes the scores' gradient to be p * (dout . v - dout . out). With v = 0, out = -1 and dlse in the first
-    channel of dout, this is p * dlse.
+    With g = scale * dlse, those are g * (p k) and p^T (g * q): the output of attention with k for values, and its dv
+    when dout is g * q.
     """
-    q, k, v, out, lse = saved
-    dout = out.new_zeros(out.shape)
-    dout[..., 0] = dlse.transpose(1, 2) if options[0] == _BSHD else dlse
-    saved = (q, k, v.new_zeros(v.shape), out.new_full(out.shape, -1), lse)
-    return attention_backward(framework, saved, dout, options, deterministic)[:2]
+    q, k, _, _, lse = saved
+    layout, _, _, scale = options
+    g = (dlse.transpose(1, 2) if layout == _BSHD else dlse)[..., None] * (
+        q.shape[3] ** -0.5 if scale is None else scale
+    )
+    mean_k, _ = attention_forward(framework, q, k, k, options, False)
+    dout = framework.empty_rows_like(q).copy_(g * q)
+    _, _, dk = attention_backward(framework, (q, k, k, mean_k, lse), dout, options, deterministic)
+    return mean_k.mul_(g), dk
 
 
 class _Attention(Rule):
