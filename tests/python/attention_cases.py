@@ -60,7 +60,7 @@ class Problem:
 
     def judge(self, results, tensors, references=None):
         exact, plain = references or self.references(*tensors)
-        floors = self._floors(*tensors) if self.keys == 1 and self.queries and self.batch else {}
+        floors = self._floors(*tensors) if self.keys == 1 and self.device != "cpu" else {}
         failures = []
         for name, value in results.items():
             assert value.dtype == (torch.float32 if name == "lse" else self.dtype)
@@ -76,7 +76,7 @@ class Problem:
 
     def _floors(self, q, k, v, dout):
         """With one key, dq and dk are multiples of dout . v - dout . out. That is zero on paper and in PyTorch, but
-        here it is two float32 sums taken in different orders, so it is as large as their rounding."""
+        on a GPU it is two float32 sums taken in different orders, so it is as large as their rounding."""
         q, k, v, dout = map(widen, (q, k, v, dout))
         scale = self.head_size**-0.5 if self.scale is None else self.scale
         rounding = torch.finfo(torch.float32).eps * scale * float(dout.norm(dim=3).max() * v.norm(dim=3).max())

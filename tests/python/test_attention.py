@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import seqfuse
 from attention_cases import DTYPES, HEAD_SIZES, TILES, Problem, check_all, dtype_name, reference
-from helpers import assert_same_bits, widen
+from helpers import assert_same_bits, assert_within_bound, widen
 
 pytestmark = pytest.mark.usefixtures("poison")
 
@@ -118,9 +118,24 @@ def test_scale(backend, scale, causal):
 @each_mask
 def test_long_sequences_with_few_heads(backend, queries, keys, causal):
     """Loops of many tiles, which the CPU splits among threads."""
-    dtype, sizes = (torch.bfloat16, HEAD_SIZES) if backend.is_cuda else (torch.float32, [64])
+    on_cpu = torch.float16 if queries == 1 else torch.float32  # one query in float32 has the next test
+    dtype, sizes = (torch.bfloat16, HEAD_SIZES) if backend.is_cuda else (on_cpu, [64])
     common = {"batch": 1, "heads": 2, "kv_heads": 1, "causal": causal}
     check_all(Problem(queries, keys, size, dtype, backend.device, **common) for size in sizes)
+
+
+@pytest.mark.parametrize("isa", seqfuse.cpu_isas())
+def test_float32_gradients_of_one_query_carry_the_rounding_of_lse(isa):
+    """The documented exception to the bound: weights are rebuilt from a float32 lse, whose rounding scales them all."""
+    problem = Problem(1, 2500, dtype=torch.float32, batch=1, kv_heads=1)
+    tensors = problem.tensors()
+    with seqfuse.override_settings(cpu_isa=isa):
+        results = problem.run(*tensors)
+    exact, plain = problem.references(*tensors)
+    rounding = torch.finfo(torch.float32).eps * float(exact["lse"].abs().max())
+    for name, value in results.items():
+        floor = rounding * float(exact[name].abs().max()) if name in ("dk", "dv") else 0
+        assert_within_bound(value, exact[name], plain[name], name, floor=floor)
 
 
 @pytest.mark.gpu

@@ -55,6 +55,7 @@ class TestAutograd:
         with pytest.raises(NotImplementedError, match="attention: double backward"):
             torch.autograd.grad((dq**2).sum() + k.sum(), k)
 
+    @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
     def test_forward_mode_raises(self):
         q, k, v, tangent = Problem(3, 3).tensors()
         with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):

@@ -135,10 +135,11 @@ class KeyBlock {
   // The scores have the very bits that they had in the forward pass. q_ carries the scale, which dk needs too.
   void find_dscores(Range rows, int64_t keys) {
     const Product per_score{.rows = rows.size(), .columns = keys, .depth = p_.head_size, .prefetcher = &prefetcher_};
-    multiply(plain(q_), k_transposed_, weights_, per_score);
-    multiply(plain(dout_), v_transposed_, dscores_, per_score);
+    multiply_in_runs(plain(q_), k_transposed_, weights_, per_score, plan_.score_run);
+    multiply_in_runs(plain(dout_), v_transposed_, dscores_, per_score, plan_.score_run);
     mask_.apply(weights_, rows, {keys_.begin, keys_.begin + round_up(keys, kLanes)});
-    differentiate_softmax(weights_, dscores_, rows.size(), keys, call_.row_terms(task_.unit) + rows.begin);
+    const auto differentiate = mask_.keys_of(rows).size() == keys ? differentiate_whole_rows : differentiate_softmax;
+    differentiate(weights_, dscores_, rows.size(), keys, call_.row_terms(task_.unit) + rows.begin);
   }
 
   // The first block of keys starts the sum. The last writes it out, and leaves the slot to the next wave.

@@ -83,7 +83,9 @@ class RowBlock {
       } else {
         scale_row(state_.out[row], p_.head_size, 1 / sum);
       }
-      if (p_.lse) unit_.lse(p_.lse, rows_.begin + row) = sum == 0 ? -kInfinity : state_.maxima[row] + std::log(sum);
+      if (!p_.lse) continue;
+      const double lse = state_.maxima[row] + std::log(double{sum});  // rounded once: every gradient inherits its error
+      unit_.lse(p_.lse, rows_.begin + row) = sum == 0 ? -kInfinity : static_cast<float>(lse);
     }
     unit_.store_rows(state_.out, rows_, p_.out);
   }
@@ -99,8 +101,9 @@ class RowBlock {
     const int64_t keys = mask_.keys_of(rows, block).size();
     if (keys == 0) return;
     const RunningSoftmax state = state_.from(strip.begin);
-    multiply(plain(q_.from(strip.begin)), k_transposed_, scores_,
-             {.rows = rows.size(), .columns = keys, .depth = p_.head_size, .prefetcher = &prefetcher_});
+    multiply_in_runs(plain(q_.from(strip.begin)), k_transposed_, scores_,
+                     {.rows = rows.size(), .columns = keys, .depth = p_.head_size, .prefetcher = &prefetcher_},
+                     plan_.score_run);
     mask_.apply(scores_, rows, {block.begin, block.begin + round_up(keys, kLanes)});
     advance_softmax<kStripRows>(scores_, rows.size(), keys, state, p_.head_size);
     multiply(

@@ -27,6 +27,14 @@ int useful_threads(const Attention& p, const Device& device) {
   return p.product_flops() + copying < kLeastFlops ? 1 : device.threads;
 }
 
+// One long sum rounds more than float32 results can hide. With few queries or keys there is no averaging over them
+// either, and the time goes into copies, so the runs are shorter still.
+int64_t score_run(const Attention& p) {
+  constexpr int64_t kFew = 32;
+  if (p.q.dtype != DType::kFloat32) return p.head_size;
+  return std::min(p.queries, p.keys) < kFew ? 16 : 64;
+}
+
 Waves waves_of(int64_t units, int64_t steps, int64_t least_units) {
   const int64_t waves = std::max<int64_t>(units / least_units, 1);
   return {.units = blocks_of(units, std::max<int64_t>(ceil_div(units, waves), 1)), .steps = steps};
@@ -61,6 +69,7 @@ AttentionForwardPlan plan(const AttentionForward& p, const Device& device) {
 
   AttentionForwardPlan plan;
   plan.threads = useful_threads(p, device);
+  plan.score_run = score_run(p);
   // The copies of a key block fill at most half of a 512 KB L2 cache, and far less if few rows will read them.
   plan.keys = blocks_of(p.keys, rows <= kFewRows ? 64 : p.head_size <= 128 ? 256 : 128);
   plan.splits = splits_of(plan.keys, kLeastSplitKeys, units * ceil_div(rows, kStripRows));
@@ -90,6 +99,7 @@ AttentionBackwardPlan plan(const AttentionBackward& p, const Device& device) {
 
   AttentionBackwardPlan plan;
   plan.threads = useful_threads(p, device);
+  plan.score_run = score_run(p);
   plan.rows = blocks_of(rows, p.causal ? 48 : 96);  // a block on the diagonal computes half a square in vain
   plan.keys = blocks_of(p.keys, p.head_size <= 128 ? 192 : 96);
   plan.splits = splits_of(plan.rows, kLeastSplitRows, units * plan.keys.count());

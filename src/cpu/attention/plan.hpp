@@ -56,6 +56,7 @@ struct AttentionPlan : Plan {
   int threads = 1;
   Waves waves;
   Blocks rows, keys;
+  int64_t score_run = 0;  // channels of a score that are summed at a time, the same in both passes
   ScratchLayout layout;
   Scratch<float> scratch;  // one layout for each thread
 

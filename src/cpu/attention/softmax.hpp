@@ -4,6 +4,7 @@
 // in both passes, however large the scores are.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -101,6 +102,29 @@ inline void differentiate_softmax(Matrix scores, Matrix gradients, int64_t rows,
     const Vec mean = splat(terms[row].dout_dot_out);
     weigh_row(scores[row], keys, splat(terms[row].lse),
               [&](int64_t key, Vec weight) HWY_ATTR { store(weight * (load(gradient + key) - mean), gradient + key); });
+  }
+}
+
+// The same for rows whose keys are all here. With few keys, the rounding of lse and of dout . out would outweigh all
+// other errors, so the sum of the weights and the mean gradient are taken afresh.
+inline void differentiate_whole_rows(Matrix scores, Matrix gradients, int64_t rows, int64_t keys,
+                                     const RowTerms* terms) {
+  for (int64_t row = 0; row < rows; ++row) {
+    float* gradient = gradients[row];
+    Vec sums = zeros();
+    Vec dots = zeros();
+    weigh_row(scores[row], keys, splat(terms[row].lse), [&](int64_t key, Vec weight) HWY_ATTR {
+      sums += weight;
+      dots = mul_add(weight, load(gradient + key), dots);
+    });
+    const float sum = std::max(sum_of_lanes(sums), std::numeric_limits<float>::min());
+    const Vec factor = splat(1 / sum);
+    const Vec mean = splat(sum_of_lanes(dots) / sum);
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      const Vec weight = load(scores[row] + key) * factor;
+      store(weight, scores[row] + key);
+      store(weight * (load(gradient + key) - mean), gradient + key);
+    }
   }
 }
 

@@ -32,5 +32,8 @@ namespace SF_ISA {
 // place in c nor the size of c.
 void multiply(LeftFactor a, Matrix b, Matrix c, const Product& product);
 
+// The same, with each `run` products summed on their own before they join c, which loses less to rounding.
+void multiply_in_runs(LeftFactor a, Matrix b, Matrix c, Product product, int64_t run);
+
 }  // namespace SF_ISA
 }  // namespace sf::cpu

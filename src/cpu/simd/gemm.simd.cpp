@@ -1,5 +1,7 @@
 #include "cpu/simd/gemm.hpp"
 
+#include <algorithm>
+
 #include "cpu/simd/memory.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -71,6 +73,14 @@ void multiply(LeftFactor a, Matrix b, Matrix c, const Product& product) {
   if (tiles > 0) multiply_rows<kTileRows>(a, b, c, product, tiles);
   a.data += done * a.row_stride;
   multiply_remainder(a, b, c.from(done), product, product.rows - done);
+}
+
+void multiply_in_runs(LeftFactor a, Matrix b, Matrix c, Product product, int64_t run) {
+  for (int64_t left = product.depth; left > 0; left -= run, a.data += run * a.depth_stride, b = b.from(run)) {
+    product.depth = std::min(left, run);
+    multiply(a, b, c, product);
+    product.accumulate = true;
+  }
 }
 
 }  // namespace sf::cpu::SF_ISA
