@@ -29,3 +29,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE
   add_test(NAME seqfuse_tests_openmp COMMAND seqfuse_tests --gtest_filter=Threads.*:*AnyNumberOfThreads)
   set_tests_properties(seqfuse_tests_openmp PROPERTIES ENVIRONMENT LD_PRELOAD=libgomp.so.1)
 endif()
+
+# Never built: this puts the examples in compile_commands.json, for the linter. scripts/test-install.sh runs them.
+add_library(seqfuse_examples OBJECT EXCLUDE_FROM_ALL ../../examples/c/attention.c ../../examples/cpp/attention.cpp)
+target_link_libraries(seqfuse_examples PRIVATE seqfuse::seqfuse)
