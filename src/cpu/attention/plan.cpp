@@ -32,7 +32,7 @@ int useful_threads(const Attention& p, const Device& device) {
 int64_t score_run(const Attention& p) {
   constexpr int64_t kFew = 32;
   if (p.q.dtype != DType::kFloat32) return p.head_size;
-  return std::min(p.queries, p.keys) < kFew ? 16 : 64;
+  return std::min(p.queries, p.keys) < kFew ? 16 : 128;
 }
 
 Waves waves_of(int64_t units, int64_t steps, int64_t least_units) {
