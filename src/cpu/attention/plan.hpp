@@ -5,31 +5,15 @@
 // which is why any number of threads gives the same bits.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "core/plan.hpp"
+#include "cpu/blocks.hpp"
 #include "cpu/device.hpp"
 #include "cpu/matrix.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace sf::cpu {
-
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-};
-
-// A length cut into blocks, of which the last may be short.
-struct Blocks {
-  int64_t length = 0;
-  int64_t size = 1;
-
-  int64_t count() const { return ceil_div(length, size); }
-  Range operator[](int64_t index) const { return {index * size, std::min(length, (index + 1) * size)}; }
-};
 
 // The order of the tasks. Units go in waves of about one for each thread, so that their data stays in the caches,
 // and all units of a wave take a step before any takes the next, so that the longest steps can go first.

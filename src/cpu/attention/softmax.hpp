@@ -10,7 +10,7 @@
 
 #include "cpu/attention/plan.hpp"
 #include "cpu/simd/math.hpp"
-#include "cpu/simd/memory.hpp"
+#include "cpu/simd/rows.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
@@ -21,17 +21,6 @@ inline constexpr float kNoScore = std::numeric_limits<float>::lowest();
 // Independent vectors that a loop keeps in flight, to hide the latency of each.
 inline constexpr int kChains = 4;
 inline constexpr int64_t kChainedLanes = int64_t{kChains} * kLanes;
-
-HWY_INLINE void scale_row(float* row, int64_t length, float factor) {
-  for (int64_t i = 0; i < length; i += kLanes) store(load(row + i) * splat(factor), row + i);
-}
-
-// target += factor * source
-HWY_INLINE void add_row(const float* source, int64_t length, float factor, float* target) {
-  for (int64_t i = 0; i < length; i += kLanes) {
-    store(mul_add(load(source + i), splat(factor), load(target + i)), target + i);
-  }
-}
 
 HWY_INLINE float row_maximum(const float* scores, int64_t keys, float so_far) {
   Vec maxima[kChains];

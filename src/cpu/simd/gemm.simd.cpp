@@ -31,8 +31,9 @@ HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& p
     }
   }
   if (product.accumulate) {
+    const Vec decay = splat(product.decay);
     SF_UNROLL for (int i = 0; i < kRows; ++i) {
-      SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) sums[i][j] += load(c[i] + j * kLanes);
+      SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) sums[i][j] = mul_add(load(c[i] + j * kLanes), decay, sums[i][j]);
     }
   }
   SF_UNROLL for (int i = 0; i < kRows; ++i) {
