@@ -1,13 +1,15 @@
+// SSD on the CPU is a ChunkScan that does not correct, with q = C, k = B, v = x, beta = t and g = t A.
 #pragma once
 
-#include "core/error.hpp"
-#include "core/plan.hpp"
-#include "cpu/device.hpp"
+#include "cpu/chunk/plan.hpp"
 #include "ops/ssd/problem.hpp"
 
 namespace sf::cpu {
 
-inline Plan plan(const Ssd&, const Device&) { unsupported("x", "SSD has no cpu kernel in this build"); }
-inline void launch(const Ssd&, const Plan&, const Device&, const Resources&) {}
+ChunkPlan plan(const SsdForward& p, const Device& device);
+void launch(const SsdForward& p, const ChunkPlan& plan, const Device& device, const Resources& resources);
+
+ChunkBackwardPlan plan(const SsdBackward& p, const Device& device);
+void launch(const SsdBackward& p, const ChunkBackwardPlan& plan, const Device& device, const Resources& resources);
 
 }  // namespace sf::cpu
