@@ -81,6 +81,7 @@ void multiply_in_runs(LeftFactor a, Matrix b, Matrix c, Product product, int64_t
     product.depth = std::min(left, run);
     multiply(a, b, c, product);
     product.accumulate = true;
+    product.decay = 1;
   }
 }
 
