@@ -191,7 +191,8 @@ TEST(CausalConv1dCudaPlan, KeepsTheWorkspaceSmall) {
   for (const bool channel_last : {false, true}) {
     for (const auto& [batch, length] : {std::pair{8, 4096}, {1, 1000003}, {80000, 16}, {128, 197}}) {
       const ConvBackward problem = backward_problem(batch, 2048, length, channel_last);
-      EXPECT_LT(cuda::plan(problem, gpu).workspace_bytes, problem.x.bytes() / 20) << batch << " x " << length;
+      EXPECT_LT(cuda::plan(problem, gpu).workspace_bytes, static_cast<size_t>(problem.x.bytes()) / 20)
+          << batch << " x " << length;
     }
   }
 }
