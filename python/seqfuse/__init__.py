@@ -5,9 +5,11 @@ from seqfuse._calls import Call, LayoutWarning, record_calls
 from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
 from seqfuse.ops.attention import attention
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
+from seqfuse.ops.gated_delta_rule import gated_delta_rule, gated_delta_rule_step
 from seqfuse.ops.norm import layer_norm, rms_norm
 from seqfuse.ops.selective_scan import selective_scan
 from seqfuse.ops.selective_state_update import selective_state_update
+from seqfuse.ops.ssd import ssd
 
 __version__: str = _native.version
 
@@ -19,6 +21,8 @@ __all__ = [
     "causal_conv1d_update",
     "compat",
     "cpu_isas",
+    "gated_delta_rule",
+    "gated_delta_rule_step",
     "get_setting",
     "layer_norm",
     "override_settings",
@@ -27,4 +31,5 @@ __all__ = [
     "selective_scan",
     "selective_state_update",
     "set_setting",
+    "ssd",
 ]

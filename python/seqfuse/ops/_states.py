@@ -1,0 +1,15 @@
+"""The states of the operators that keep a matrix for each head."""
+
+from seqfuse.frameworks import Array, Framework
+
+
+def empty_state(framework: Framework, values: Array, keys: Array, cu_seqlens: Array, values_first: bool) -> Array:
+    """Float32 (sequences, heads, key size, value size), or with the last two exchanged. None for arguments that the
+    library is about to refuse, with a better message than this could give."""
+    try:
+        (batch, _, heads, value_size), (_, _, _, key_size) = values.shape, keys.shape
+        (boundaries,) = (batch + 1,) if cu_seqlens is None else cu_seqlens.shape
+    except (AttributeError, ValueError):
+        return None
+    matrix = (value_size, key_size) if values_first else (key_size, value_size)
+    return framework.empty(values, (boundaries - 1, heads, *matrix), "float32") if boundaries else None
