@@ -100,3 +100,24 @@ def changed(tensors, change, names=None):
     if names is None:
         names = [name for name, each in tensors.items() if torch.is_tensor(each) and each.dtype != torch.int32]
     return {name: change(each) if name in names else each for name, each in tensors.items()}
+
+
+def every_other(tensor):
+    return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
+
+
+def axes_reversed(tensor):
+    order = tuple(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def expanded(axis):
+    return lambda tensor: tensor.narrow(axis, 0, 1).expand(tensor.shape)
+
+
+VIEWS = {
+    "every_other": every_other,
+    "axes_reversed": axes_reversed,
+    "same_first": expanded(0),
+    "same_last": expanded(-1),
+}

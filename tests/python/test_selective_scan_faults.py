@@ -5,7 +5,7 @@ import torch
 
 import seqfuse
 from helpers import assert_same_bits, run_with_gradients, surrounded_by_nan
-from scan_cases import BY_TOKEN, DTYPES, changed, channel_last, check, scan_inputs, upstream_for
+from scan_cases import BY_TOKEN, DTYPES, VIEWS, changed, channel_last, check, scan_inputs, upstream_for
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.ops.selective_scan import selective_scan_backward, selective_scan_forward
 
@@ -167,27 +167,6 @@ def test_nan_stays_in_its_sequence_and_after_its_token(backend, reverse):
     for name in BY_TOKEN:
         for others in (slice(0, 30), slice(71, 100)):
             assert_same_bits(dirty[f"d{name}"][..., others], clean[f"d{name}"][..., others], name)
-
-
-def every_other(tensor):
-    return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
-
-
-def axes_reversed(tensor):
-    order = tuple(reversed(range(tensor.ndim)))
-    return tensor.permute(order).contiguous().permute(order)
-
-
-def expanded(axis):
-    return lambda tensor: tensor.narrow(axis, 0, 1).expand(tensor.shape)
-
-
-VIEWS = {
-    "every_other": every_other,
-    "axes_reversed": axes_reversed,
-    "same_first": expanded(0),
-    "same_last": expanded(-1),
-}
 
 
 @pytest.mark.parametrize("is_complex", [False, True], ids=["real", "complex"])
