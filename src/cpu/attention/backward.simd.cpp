@@ -91,13 +91,10 @@ class KeyBlock {
       const Range rows = plan_.rows[block];
       const int64_t keys = mask_.keys_of(rows, keys_).size();
       if (keys == 0) continue;
-      prefetcher_.finish();
       unit_.load_rows(p_.q, rows, q_, p_.scale);
       unit_.load_rows(p_.dout, rows, dout_);
-      look_ahead(rows, block > row_blocks.begin ? plan_.rows[block - 1] : Range{});
       find_dscores(rows, keys);
-      const Product per_key{
-          .rows = keys, .columns = p_.head_size, .depth = rows.size(), .accumulate = true, .prefetcher = &prefetcher_};
+      const Product per_key{.rows = keys, .columns = p_.head_size, .depth = rows.size(), .accumulate = true};
       multiply(transposed(weights_), dout_, dv_, per_key);
       multiply(transposed(dscores_), q_, dk_, per_key);
       add_to_dq(block, keys);
@@ -125,16 +122,9 @@ class KeyBlock {
   }
 
  private:
-  void look_ahead(Range rows, Range next_rows) {
-    const Region sums{.first = call_.dq_sums(task_.slot)[rows.begin],
-                      .runs = 1,
-                      .run_bytes = rows.size() * plan_.pitch * int64_t{sizeof(float)}};
-    prefetcher_ = {sums, unit_.region_of_rows(p_.q, next_rows), unit_.region_of_rows(p_.dout, next_rows)};
-  }
-
   // The scores have the very bits that they had in the forward pass. q_ carries the scale, which dk needs too.
   void find_dscores(Range rows, int64_t keys) {
-    const Product per_score{.rows = rows.size(), .columns = keys, .depth = p_.head_size, .prefetcher = &prefetcher_};
+    const Product per_score{.rows = rows.size(), .columns = keys, .depth = p_.head_size};
     multiply_in_runs(plain(q_), k_transposed_, weights_, per_score, plan_.score_run);
     multiply_in_runs(plain(dout_), v_transposed_, dscores_, per_score, plan_.score_run);
     mask_.apply(weights_, rows, {keys_.begin, keys_.begin + round_up(keys, kLanes)});
@@ -152,11 +142,7 @@ class KeyBlock {
 
     while (turn.load(std::memory_order_acquire) != wave_start + index_) std::this_thread::yield();
     multiply(plain(dscores_), k_, sums,
-             {.rows = rows.size(),
-              .columns = p_.head_size,
-              .depth = keys,
-              .accumulate = index_ > 0,
-              .prefetcher = &prefetcher_});
+             {.rows = rows.size(), .columns = p_.head_size, .depth = keys, .accumulate = index_ > 0});
     if (is_last) unit_.store_rows(sums, rows, p_.dq, p_.scale);
     turn.store(wave_start + (is_last ? plan_.keys.count() : index_ + 1), std::memory_order_release);
   }
@@ -170,7 +156,6 @@ class KeyBlock {
   int64_t index_;
   Range keys_;
   Matrix k_, k_transposed_, v_transposed_, dk_, dv_, q_, dout_, weights_, dscores_;
-  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -38,14 +38,12 @@ class RowBlock {
   void attend(Range key_blocks) {
     unit_.load_rows(p_.q, rows_, q_, p_.scale);
     const Blocks strips{rows_.size(), kStripRows};
-    look_ahead(key_blocks.begin);
     for (int64_t block = key_blocks.begin; block < key_blocks.end; ++block) {
       const Range keys = mask_.keys_of(rows_, plan_.keys[block]);
       if (keys.size() == 0) continue;
-      prefetcher_.finish();
+      if (plan_.prefetch_keys) Prefetcher(unit_.region_of_keys(p_.k, keys), unit_.region_of_keys(p_.v, keys)).finish();
       unit_.load_keys_transposed(p_.k, keys, k_transposed_);
       unit_.load_keys(p_.v, keys, v_);
-      if (block + 1 < key_blocks.end) look_ahead(block + 1);
       for (int64_t strip = 0; strip < strips.count(); ++strip) attend_strip(strips[strip], keys);
     }
   }
@@ -91,24 +89,17 @@ class RowBlock {
   }
 
  private:
-  void look_ahead(int64_t block) {
-    const Range keys = mask_.keys_of(rows_, plan_.keys[block]);
-    prefetcher_ = {unit_.region_of_keys(p_.k, keys), unit_.region_of_keys(p_.v, keys)};
-  }
-
   void attend_strip(Range strip, Range block) {
     const Range rows{rows_.begin + strip.begin, rows_.begin + strip.end};
     const int64_t keys = mask_.keys_of(rows, block).size();
     if (keys == 0) return;
     const RunningSoftmax state = state_.from(strip.begin);
     multiply_in_runs(plain(q_.from(strip.begin)), k_transposed_, scores_,
-                     {.rows = rows.size(), .columns = keys, .depth = p_.head_size, .prefetcher = &prefetcher_},
-                     plan_.score_run);
+                     {.rows = rows.size(), .columns = keys, .depth = p_.head_size}, plan_.score_run);
     mask_.apply(scores_, rows, {block.begin, block.begin + round_up(keys, kLanes)});
     advance_softmax<kStripRows>(scores_, rows.size(), keys, state, p_.head_size);
-    multiply(
-        plain(scores_), v_, state.out,
-        {.rows = rows.size(), .columns = p_.head_size, .depth = keys, .accumulate = true, .prefetcher = &prefetcher_});
+    multiply(plain(scores_), v_, state.out,
+             {.rows = rows.size(), .columns = p_.head_size, .depth = keys, .accumulate = true});
   }
 
   const AttentionForward& p_;
@@ -118,7 +109,6 @@ class RowBlock {
   Range rows_;
   Matrix q_, k_transposed_, v_, scores_;
   RunningSoftmax state_;
-  Prefetcher prefetcher_;
 };
 
 }  // namespace

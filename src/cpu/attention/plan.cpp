@@ -63,6 +63,7 @@ std::string kernel_name(const char* pass, const Attention& p, const Device& devi
 AttentionForwardPlan plan(const AttentionForward& p, const Device& device) {
   constexpr int64_t kLeastSplitKeys = 512;
   constexpr int64_t kFewRows = 12;
+  constexpr int64_t kCachedBytes = 2 << 20;
   constexpr int64_t kStripRows = AttentionForwardPlan::kStripRows;
   const int64_t units = p.batch * p.kv_heads;
   const int64_t rows = p.queries * p.group();
@@ -72,6 +73,7 @@ AttentionForwardPlan plan(const AttentionForward& p, const Device& device) {
   plan.score_run = score_run(p);
   // The copies of a key block fill at most half of a 512 KB L2 cache, and far less if few rows will read them.
   plan.keys = blocks_of(p.keys, rows <= kFewRows ? 64 : p.head_size <= 128 ? 256 : 128);
+  plan.prefetch_keys = p.k.bytes() > kCachedBytes;
   plan.splits = splits_of(plan.keys, kLeastSplitKeys, units * ceil_div(rows, kStripRows));
   const int64_t splits = plan.splits.count();
   plan.rows = forward_rows(rows, units * splits, plan.threads);

@@ -54,6 +54,7 @@ struct AttentionForwardPlan : AttentionPlan {
   static constexpr int64_t kStripRows = 48;  // rows whose scores exist at one time
 
   Blocks splits;
+  bool prefetch_keys = false;  // ask for a whole block before copying it, so that its cache misses overlap
   ScratchLayout::Part q, k_transposed, v, scores, out, statistics;
 
   // With several splits: (unit, split, row) rows of the unnormalised output, each ending in its maximum and sum.

@@ -45,24 +45,17 @@ class AttentionUnit {
     store_tile(source.data, source.pitch, keys.size(), head_size_, from_key(tensor, keys.begin));
   }
 
-  // Where rows or keys lie, for a Prefetcher. It is empty for layouts that are not runs of whole heads.
-  Region region_of_rows(const Tensor& tensor, Range rows) const {
-    if (group_ > 1 && tensor.strides[2] != head_size_) return {};
-    return region(tensor, {rows.begin / group_, rows.end / group_}, kv_head_ * group_, group_);
-  }
-
-  Region region_of_keys(const Tensor& tensor, Range keys) const { return region(tensor, keys, kv_head_, 1); }
-
- private:
-  Region region(const Tensor& tensor, Range positions, int64_t head, int64_t heads) const {
-    if (tensor.strides[3] != 1 || positions.size() <= 0) return {};
+  // Where keys lie, for a Prefetcher. It is empty unless each is one run of bytes.
+  Region region_of_keys(const Tensor& tensor, Range keys) const {
+    if (tensor.strides[3] != 1) return {};
     const int64_t bytes = size_of(tensor.dtype);
-    return {.first = strided(tensor, 1, 3, batch_, positions.begin, head).data,
-            .runs = positions.size(),
-            .run_bytes = heads * head_size_ * bytes,
+    return {.first = from_key(tensor, keys.begin).data,
+            .runs = keys.size(),
+            .run_bytes = head_size_ * bytes,
             .stride_bytes = tensor.strides[1] * bytes};
   }
 
+ private:
   Strided from_key(const Tensor& tensor, int64_t key) const { return strided(tensor, 1, 3, batch_, key, kv_head_); }
 
   // Rows are evenly spaced along the queries of a lone head, and otherwise along the heads of each query.

@@ -46,6 +46,11 @@ template <int kRows, int kVectors>
 HWY_NOINLINE void multiply_panel(LeftFactor a, Matrix b, Matrix c, const Product product, int64_t tiles) {
   for (; tiles > 0; --tiles, a.data += kRows * a.row_stride, c = c.from(kRows)) {
     if (product.prefetcher != nullptr) product.prefetcher->advance(kPrefetchBytes);
+    if (product.accumulate) {  // c is read last, so it has the whole tile's time to arrive
+      SF_UNROLL for (int i = 0; i < kRows; ++i) {
+        SF_UNROLL for (int j = 0; j < kVectors * kLanes; j += kLineFloats) __builtin_prefetch(c[i] + j, /*write=*/1);
+      }
+    }
     multiply_tile<kRows, kVectors>(a, b, c, product);
   }
 }
