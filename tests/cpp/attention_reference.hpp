@@ -27,12 +27,13 @@ struct AttentionReference {
   std::vector<double> q, k, v, dout;
   std::vector<double> out, lse, dq, dk, dv;
 
-  // The backward pass is a function of the `out` that it is handed, which was rounded to its dtype.
+  // The backward pass may take a row's dout . out from `given_out`, which was rounded to its dtype. This is the most
+  // that doing so can move each element of dq and dk.
+  std::vector<double> dq_slack, dk_slack;
+
   void compute(const std::vector<double>& given_out) {
-    out.assign(q.size(), 0);
-    dq.assign(q.size(), 0);
-    dk.assign(k.size(), 0);
-    dv.assign(k.size(), 0);
+    for (auto* like_q : {&out, &dq, &dq_slack}) like_q->assign(q.size(), 0);
+    for (auto* like_k : {&dk, &dv, &dk_slack}) like_k->assign(k.size(), 0);
     lse.clear();
     for (int64_t item = 0; item < shape.batch; ++item) {
       for (int64_t head = 0; head < shape.heads; ++head) {
@@ -57,16 +58,23 @@ struct AttentionReference {
     for (const double score : scores) sum += std::exp(score - maximum);
     lse.push_back(maximum + std::log(sum));
 
-    const double mean = dot(dout[row], given_out[row]);
+    for (int64_t key = 0; key < seen; ++key) {
+      const double weight = std::exp(scores[key] - maximum) / sum;
+      for (int64_t i = 0; i < size; ++i) out[row + i] += weight * v[row_of(key) + i];
+    }
+
+    const double mean = dot(dout[row], out[row]);
+    const double slack = scale * std::abs(dot(dout[row], given_out[row]) - mean);
     for (int64_t key = 0; key < seen; ++key) {
       const int64_t other = row_of(key);
       const double weight = std::exp(scores[key] - maximum) / sum;
       const double dscore = scale * weight * (dot(dout[row], v[other]) - mean);
       for (int64_t i = 0; i < size; ++i) {
-        out[row + i] += weight * v[other + i];
         dv[other + i] += weight * dout[row + i];
         dq[row + i] += dscore * k[other + i];
         dk[other + i] += dscore * q[row + i];
+        dq_slack[row + i] += slack * weight * std::abs(k[other + i]);
+        dk_slack[other + i] += slack * weight * std::abs(q[row + i]);
       }
     }
   }

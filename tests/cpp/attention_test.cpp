@@ -78,10 +78,11 @@ struct Call {
 };
 
 // Every dtype is held to float32 arithmetic, plus one rounding of the result.
-void expect_right(const char* name, const HostTensor& actual, const std::vector<double>& expected) {
+void expect_right(const char* name, const HostTensor& actual, const std::vector<double>& expected,
+                  const std::vector<double>& slack = {}) {
   double largest = 1;
   for (const double value : expected) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
-  EXPECT_TRUE(is_close(actual, expected, 1e-5 * largest)) << name;
+  EXPECT_TRUE(is_close(actual, expected, 1e-5 * largest, slack)) << name;
 }
 
 void check(Call& call) {
@@ -95,8 +96,9 @@ void check(Call& call) {
     if (expected.lse.empty() || call.q.dtype() != DType::kFloat32) expected.compute(call.out.values());
     expect_right("out", call.out, expected.out);
     expect_right("lse", call.lse, expected.lse);
-    expect_right("dq", call.dq, expected.dq);
-    expect_right("dk", call.dk, expected.dk);
+    if (call.q.dtype() == DType::kFloat32) expected.dq_slack = expected.dk_slack = {};
+    expect_right("dq", call.dq, expected.dq, expected.dq_slack);
+    expect_right("dk", call.dk, expected.dk, expected.dk_slack);
     expect_right("dv", call.dv, expected.dv);
   });
 }

@@ -132,13 +132,15 @@ bool HostTensor::guards_are_intact() const {
   return is_poison(rest);
 }
 
-testing::AssertionResult is_close(const HostTensor& actual, std::span<const double> expected, double absolute) {
+testing::AssertionResult is_close(const HostTensor& actual, std::span<const double> expected, double absolute,
+                                  std::span<const double> slack) {
   if (!actual.guards_are_intact()) return testing::AssertionFailure() << "memory around the elements was written";
   const std::vector<double> values = actual.values();
   if (values.size() != expected.size()) return testing::AssertionFailure() << "the sizes differ";
   const double relative = unit_roundoff(actual.dtype());
   for (size_t i = 0; i < values.size(); ++i) {
-    const double allowed = std::isfinite(expected[i]) ? absolute + relative * std::abs(expected[i]) : 0;
+    const double extra = slack.empty() ? 0 : slack[i];
+    const double allowed = std::isfinite(expected[i]) ? absolute + extra + relative * std::abs(expected[i]) : 0;
     if (values[i] == expected[i] || std::abs(values[i] - expected[i]) <= allowed) continue;
     return testing::AssertionFailure() << "element " << i << " is " << values[i] << ", expected " << expected[i]
                                        << " within " << allowed;

@@ -55,6 +55,8 @@ class HostTensor {
 };
 
 // Passes if the guards are intact and each element is within `absolute`, plus its dtype's rounding, of the expected.
-testing::AssertionResult is_close(const HostTensor& actual, std::span<const double> expected, double absolute);
+// `slack`, if given, is a further allowance for each element.
+testing::AssertionResult is_close(const HostTensor& actual, std::span<const double> expected, double absolute,
+                                  std::span<const double> slack = {});
 
 }  // namespace sf::test
