@@ -56,19 +56,22 @@ ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& d
   };
   // A small problem gets shorter walks, until it fills the GPU.
   const int64_t share = std::max<int64_t>(p.x.elements() / tokens / threads_to_fill(device), 1);
+  const int64_t walk = std::min(share, kLongestWalk);
   const bool aligned =
       taps_for(p) == kFewTaps && !p.cu_seqlens && !p.seq_idx && whole(p.x) && whole(dout) && whole(result);
-  const int64_t walk = !aligned ? kLongestWalk : backward ? kBackwardVectors : kForwardVectors;
+  const int64_t aligned_rounds = backward ? kBackwardVectors : kForwardVectors;
 
   ConvPlan plan;
-  plan.team_log2 = team_for(aligned ? walk : std::min(share, kShortestWalk));
+  plan.team_log2 = team_for(aligned ? aligned_rounds : std::min(walk, kShortestWalk));
   const int64_t team = int64_t{1} << plan.team_log2;
   const int64_t row_rounds = ceil_div(row_vectors, team);
-  const int64_t rounds = aligned ? walk : ceil_div(row_rounds, ceil_div(row_rounds, std::min(share, walk)));
+  // Dense rows are cut into equal windows. Packed ones fall anywhere, so the longer the windows the fewer are cut.
+  const int64_t any_rounds = p.cu_seqlens ? walk : ceil_div(row_rounds, ceil_div(row_rounds, walk));
+  const int64_t rounds = aligned ? aligned_rounds : any_rounds;
   plan.spans = p.spans(static_cast<int>(rounds * team * tokens), max_shift);
 
   // Backward, a team takes short spans until it has done a warp's work, for which it leaves one share of the sums.
-  const int64_t team_vectors = std::min(share * team, walk * kWarp);
+  const int64_t team_vectors = std::min(share * team, kLongestWalk * kWarp);
   const int64_t spans_per_part =
       backward ? std::max<int64_t>(team_vectors / std::min(rounds * team, row_vectors), 1) : 1;
   plan.sum_rows = plan.parts = ceil_div(int64_t{plan.spans.count}, spans_per_part);
