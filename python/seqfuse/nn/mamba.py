@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seqfuse.frameworks.torch import FRAMEWORK
+from seqfuse.nn._checks import expect_size, expect_state, expect_tokens
 from seqfuse.nn._mamba_inner import Options, Selection, Weights, mamba_inner, project
+from seqfuse.nn._steps import expect_step_range, init_step_bias
 from seqfuse.nn.norm import Device
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from seqfuse.ops.selective_scan import selective_scan
@@ -45,17 +47,16 @@ class MambaBase(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.d_model = _size("d_model", d_model)
-        self.d_state = _size("d_state", d_state, most=256)
-        self.d_conv = _size("d_conv", d_conv, least=2, most=8)
+        self.d_model = expect_size("d_model", d_model)
+        self.d_state = expect_size("d_state", d_state, most=256)
+        self.d_conv = expect_size("d_conv", d_conv, least=2, most=8)
         self.expand = expand
-        self.d_inner = _size("expand * d_model", int(expand * d_model))
-        self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else _size("dt_rank", dt_rank)
+        self.d_inner = expect_size("expand * d_model", int(expand * d_model))
+        self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else expect_size("dt_rank", dt_rank)
         self.recompute = recompute
         if dt_init not in ("random", "constant"):
             raise ValueError(f'dt_init: got {dt_init!r}, expected "random" or "constant"')
-        if not 0 < dt_min <= dt_max:
-            raise ValueError(f"dt_min: got {dt_min}, expected a number above 0 and at most dt_max={dt_max}")
+        expect_step_range(dt_min, dt_max)
         self._dt_init = dt_min, dt_max, dt_init, dt_scale, dt_init_floor
 
         inner = self.d_inner
@@ -79,9 +80,7 @@ class MambaBase(nn.Module):
             self.dt_proj.weight.uniform_(-bound, bound)
         else:
             self.dt_proj.weight.fill_(bound)
-        log_steps = torch.empty_like(self.D, dtype=torch.float32).uniform_(math.log(dt_min), math.log(dt_max))
-        steps = log_steps.exp().clamp(min=dt_init_floor)
-        self.dt_proj.bias.copy_(steps + (-(-steps).expm1()).log())  # softplus's inverse
+        init_step_bias(self.dt_proj.bias, dt_min, dt_max, dt_init_floor)
         self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device).log())
         self.D.fill_(1)
 
@@ -186,24 +185,16 @@ class MambaBase(nn.Module):
         return -self.A_log.float().exp()
 
     def _expect_input(self, hidden_states: Tensor, *axes: str) -> None:
-        FRAMEWORK.check(hidden_states, "hidden_states")
-        if hidden_states.ndim != len(axes) + 1 or hidden_states.shape[-1] != self.d_model:
-            form = f"({', '.join(axes)}, d_model={self.d_model})"
-            raise ValueError(f"hidden_states: got shape {tuple(hidden_states.shape)}, expected {form}")
+        expect_tokens("hidden_states", hidden_states, axes, "d_model", self.d_model)
 
     def _expect_cache(self, cache: MambaCache, batch: int | None) -> None:
         """Checks both states before either is written."""
         if not isinstance(cache, MambaCache):
             raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
+        FRAMEWORK.check(cache.conv_state, "conv_state")
+        slots = cache.conv_state.shape[:1] if batch is None else (batch,)
         for name, state, width in zip(cache._fields, cache, (self.d_conv, self.d_state), strict=True):
-            FRAMEWORK.check(state, name)
-            shape = (*(cache.conv_state.shape[:1] if batch is None else (batch,)), self.d_inner, width)
-            if state.shape != shape:
-                raise ValueError(f"{name}: got shape {tuple(state.shape)}, expected {shape}")
-            if state.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-                raise ValueError(f"{name}: got dtype {state.dtype}, expected float32, float16 or bfloat16")
-            if state.device != self.D.device:
-                raise ValueError(f"{name}: got device {state.device}, expected {self.D.device} like the layer")
+            expect_state(name, state, (*slots, self.d_inner, width), self.D.device)
 
 
 class Mamba(MambaBase):
@@ -237,10 +228,3 @@ class Mamba(MambaBase):
     def new_cache(self, slots: int) -> MambaCache:
         """The cache of `slots` sequences that have not begun. Its ssm_state is float32."""
         return self._new_cache(slots, None, None)
-
-
-def _size(name: str, value: int, least: int = 1, most: int | None = None) -> int:
-    if not isinstance(value, int) or value < least or (most is not None and value > most):
-        allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name}: got {value!r}, expected an integer {allowed}")
-    return value

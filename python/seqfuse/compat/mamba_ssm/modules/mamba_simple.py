@@ -5,9 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from seqfuse.compat._options import not_built
 from seqfuse.nn.mamba import MambaBase, MambaCache
 from seqfuse.nn.norm import Device
+
+from ._cache import cache_in
 
 
 class Mamba(MambaBase):
@@ -64,7 +65,7 @@ class Mamba(MambaBase):
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
         self._expect_input(hidden_states, "batch", "length")
-        cache = None if inference_params is None else self._cache_in(inference_params, len(hidden_states))
+        cache = None if inference_params is None else cache_in(inference_params, self, len(hidden_states))
         return self._mix(hidden_states, cache)
 
     def step(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,18 +79,3 @@ class Mamba(MambaBase):
     ) -> tuple[Tensor, Tensor]:
         """The states' size does not depend on max_seqlen. Without a dtype, ssm_state is float32."""
         return self._new_cache(batch_size, dtype, dtype)
-
-    def _cache_in(self, inference_params: Any, batch: int) -> MambaCache:
-        if self.layer_idx is None:
-            raise ValueError("layer_idx: got None, expected this layer's key among the caches of inference_params")
-        if offset := getattr(inference_params, "batch_size_offset", 0):
-            raise not_built("inference_params.batch_size_offset", offset, 0)
-        caches = inference_params.key_value_memory_dict
-        if self.layer_idx not in caches:
-            caches[self.layer_idx] = self._new_cache(batch, None, None)
-        cache = MambaCache(*caches[self.layer_idx])
-        if inference_params.seqlen_offset == 0:
-            self._expect_cache(cache, batch)
-            for state in cache:
-                state.zero_()
-        return cache

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqfuse.compat._dtypes import widened
 from seqfuse.frameworks import framework_of
 from seqfuse.ops.selective_scan import differentiable_scan
 from seqfuse.reference.selective_scan import selective_scan as reference_scan
@@ -14,7 +15,6 @@ from ._inner import mamba_inner_fn, mamba_inner_ref
 __all__ = ["mamba_inner_fn", "mamba_inner_ref", "selective_scan_fn", "selective_scan_ref"]
 
 _WEIGHT_DTYPES = (torch.float32, torch.complex64)
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def selective_scan_fn(
@@ -57,10 +57,10 @@ def selective_scan_ref(
 ) -> Any:
     """The same in plain PyTorch, in float32 throughout."""
     out, state = reference_scan(
-        *map(_widened, (u, delta, A, B, C)),
-        D=_widened(D),
-        z=_widened(z),
-        delta_bias=_widened(delta_bias),
+        *map(widened, (u, delta, A, B, C)),
+        D=widened(D),
+        z=widened(z),
+        delta_bias=widened(delta_bias),
         delta_softplus=delta_softplus,
         return_final_state=True,
     )
@@ -88,8 +88,4 @@ def _unmixed(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """Weights in float32, and what has a value for each token too unless it is all of one dtype."""
     by_token = [isinstance(each, Tensor) and each.ndim > 2 for each in inputs]
     agree = len({each.dtype for each, varies in zip(inputs, by_token, strict=True) if varies}) == 1
-    return tuple(each if varies and agree else _widened(each) for each, varies in zip(inputs, by_token, strict=True))
-
-
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in _HALF_DTYPES else value
+    return tuple(each if varies and agree else widened(each) for each, varies in zip(inputs, by_token, strict=True))
