@@ -1,6 +1,7 @@
 """What every operator's tests share: the error bound, gradients, and memory that shows stray reads and writes."""
 
 import dataclasses
+import inspect
 import os
 
 import pytest
@@ -95,6 +96,12 @@ def assert_matches_reference(function, reference, inputs, upstream, floors=None)
     for name, value in actual.items():
         assert_within_bound(value, exact[name], plain[name], name, floor=(floors or {}).get(name, 0.0))
     return actual
+
+
+def signature_of(function):
+    """Its parameters' names, each with its default unless that is None."""
+    parameters = inspect.signature(function).parameters.values()
+    return " ".join(p.name if p.default in (None, p.empty) else f"{p.name}={p.default}" for p in parameters)
 
 
 def surrounded_by_nan(tensor, margin=8):

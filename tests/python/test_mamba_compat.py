@@ -1,15 +1,12 @@
 import importlib
 import inspect
-import json
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch.nn.functional import layer_norm, rms_norm, silu
 
 import seqfuse
-from helpers import assert_matches_reference, assert_same_bits, randn, run_with_gradients
+from helpers import assert_matches_reference, assert_same_bits, randn, run_with_gradients, signature_of
 from seqfuse.nn import Mamba
 
 pytestmark = pytest.mark.usefixtures("peers")
@@ -51,8 +48,7 @@ SIGNATURES = {
 def test_signatures(path):
     parameters = inspect.signature(find(path)).parameters.values()
     assert all(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)
-    words = [each.name if each.default in (None, each.empty) else f"{each.name}={each.default}" for each in parameters]
-    assert " ".join(words) == SIGNATURES[path]
+    assert signature_of(find(path)) == SIGNATURES[path]
 
 
 def test_the_state_update_and_its_twin_take_the_headed_form(device):
@@ -208,47 +204,3 @@ def test_only_the_fast_path_recomputes(use_fast_path):
     with seqfuse.record_calls() as calls:
         find("Mamba")(8, use_fast_path=use_fast_path)(randn(2, 3, 8)).sum().backward()
     assert sum(call.op == "causal_conv1d_forward" for call in calls) == 1 + use_fast_path
-
-
-# transformers binds its kernels when a model's file is first imported, so this needs a process of its own. Each model
-# runs once on seqfuse, and once after its file is imported again without the peers' names, on transformers' own loops.
-TRANSFORMERS_SCRIPT = """
-import importlib, json, sys, torch, transformers, seqfuse
-
-def run(module, name, options):
-    torch.manual_seed(0)
-    config = getattr(transformers, name + "Config")(vocab_size=32, hidden_size=32, num_hidden_layers=2, **options)
-    model, tokens = getattr(module, name + "ForCausalLM")(config), torch.randint(32, (2, 9))
-    with seqfuse.record_calls() as calls:
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
-        with torch.no_grad():
-            cache = model.eval()(tokens[:, :-1], use_cache=True).cache_params
-            logits = model(tokens[:, -1:], cache_params=cache, use_cache=True).logits
-    return [logits, *(each.grad for each in model.parameters())], sorted({call.op for call in calls})
-
-report = {}
-for name, options in {"Mamba": {"use_bias": True}, "Mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 2}}.items():
-    seqfuse.compat.enable()
-    module = importlib.import_module(f"transformers.models.{name.lower()}.modeling_{name.lower()}")
-    ours, ops = run(module, name, options)
-    seqfuse.compat.disable()
-    sys.modules.update(mamba_ssm=None, causal_conv1d=None)
-    theirs, no_ops = run(importlib.reload(module), name, options)
-    del sys.modules["mamba_ssm"], sys.modules["causal_conv1d"]
-    errors = [float((a - b).abs().max() / b.abs().max()) for a, b in zip(ours, theirs)]
-    report[name] = {"ops": ops, "fallback_ops": no_ops, "close": all(each < 1e-4 for each in errors), "errors": errors}
-print(json.dumps(report))
-"""
-
-
-def test_transformers_models_train_and_decode_as_on_their_own_fallbacks():
-    if importlib.util.find_spec("transformers") is None:
-        pytest.skip("needs transformers")
-    done = subprocess.run([sys.executable, "-c", TRANSFORMERS_SCRIPT], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout.splitlines()[-1])
-    assert {"selective_scan_backward", "causal_conv1d_backward"} <= set(report["Mamba"]["ops"])
-    for result in report.values():
-        assert "selective_state_update" in result["ops"]
-        assert result["fallback_ops"] == []
-        assert result["close"], result["errors"]

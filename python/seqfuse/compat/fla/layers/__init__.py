@@ -1,0 +1,5 @@
+"""fla's layers."""
+
+from .gated_deltanet import GatedDeltaNet
+
+__all__ = ["GatedDeltaNet"]
