@@ -70,7 +70,7 @@ def test_files_and_a_choice_of_peers(tmp_path):
 
 
 def test_cases_that_are_not_built_say_so(capsys):
-    document, table = bench(capsys, "attn-window", "ssd-*", "--device", "cpu", "--dtype", "bfloat16")
+    document, table = bench(capsys, "attn-window", "attn-packed", "--device", "cpu", "--dtype", "bfloat16")
     assert [result["entries"][0]["status"] for result in document["results"]] == ["unsupported"] * 2
     assert table.count("not built yet") == 2
 
@@ -98,7 +98,7 @@ def test_stored_cases_have_distinct_names_and_are_listed(capsys, device):
     [
         ("nothing-*", "CASE"),
         ("--op softmax", "--op"),
-        ("--op ssd --shape seq=4", "--op"),
+        ("--op attention_varlen --shape seq=4", "--op"),
         ("--shape width=3", "--shape"),
         ("--shape seq=-1", "--shape"),
         ("--shape causal=maybe", "--shape"),
