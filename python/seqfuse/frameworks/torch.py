@@ -17,6 +17,13 @@ _DTYPES[None] = None
 _appliers: dict[type[Rule], Callable[..., Any]] = {}
 
 
+def _any_tensor_requires_grad(*arrays: Array) -> bool:
+    return any(isinstance(array, Tensor) and array.requires_grad for array in arrays)
+
+
+_any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_tensor_requires_grad)  # torch 2.4 lacks it
+
+
 class Torch(Framework):
     array_type = Tensor
 
@@ -73,7 +80,7 @@ class Torch(Framework):
         return tuple(map(_autocast, arrays)) if torch._C._is_any_autocast_enabled() else arrays
 
     def needs_grad(self, *arrays: Array) -> bool:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays):
+        if torch.is_grad_enabled() and _any_requires_grad(*arrays):
             return True
         return forward_ad._current_level >= 0  # autograd refuses a tangent that a direct call would drop
 
