@@ -172,10 +172,9 @@ class BackwardTask : ChunkTask {
     }
     add_upper_product(transposed(chunk.scores), dout_, dupdates_, width);
     if (!p_.corrects) return;
-    for (int64_t i = chunk.tokens.size() - 1; i > 0; --i) {
-      multiply(transposed(chunk.lower).from(i - 1, i), dupdates_.from(i), dupdates_.from(i - 1),
-               {.rows = 1, .columns = width, .depth = chunk.tokens.size() - i, .accumulate = true});
-    }
+    // With its rows and columns in reverse, L' is a lower triangle too.
+    constexpr int64_t kLast = kChunk - 1;
+    substitute({chunk.lower[kLast] + kLast, -1, -chunk.lower.pitch}, {dupdates_[kLast], -dupdates_.pitch}, width);
   }
 
   // dV = beta Z + skip dO

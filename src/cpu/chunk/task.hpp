@@ -106,6 +106,10 @@ class ChunkTask {
   void load_gates(const Chunk& chunk, const Strip& strip) const;
 };
 
+// Solves x = x + lower x in place, for a strictly lower triangle of kChunk x kChunk; the rest of it is not read.
+// Substitution is the recurrence's own order of work, so it is stable wherever the recurrence is.
+void substitute(LeftFactor lower, Matrix x, int64_t columns);
+
 // The lower triangle of a product of kChunk x kChunk. What lies above it is either the product's own or zero.
 void multiply_lower_half(LeftFactor a, Matrix b, Matrix c, int64_t depth);
 

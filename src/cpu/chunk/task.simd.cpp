@@ -57,7 +57,38 @@ void form_weights(const Chunk& chunk, const float* decays, bool corrects) {
   }
 }
 
+// Solves kVectors columns of vectors, four rows at a time: first the terms of earlier rows, then those among the four.
+template <int kVectors>
+HWY_INLINE void substitute_panel(LeftFactor lower, Matrix x) {
+  constexpr int kRows = 4;
+  for (int64_t row = 0; row < kChunk; row += kRows) {
+    Vec sums[kRows][kVectors];
+    const auto add = [&](int i, int64_t depth, const Vec(&solved)[kVectors]) HWY_ATTR {
+      const Vec factor = splat(*lower.from(row + i, depth).data);
+      SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = mul_add(factor, solved[j], sums[i][j]);
+    };
+    SF_UNROLL for (int i = 0; i < kRows; ++i) {
+      SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = load(x[row + i] + j * kLanes);
+    }
+    for (int64_t depth = 0; depth < row; ++depth) {
+      Vec solved[kVectors];
+      SF_UNROLL for (int j = 0; j < kVectors; ++j) solved[j] = load(x[depth] + j * kLanes);
+      SF_UNROLL for (int i = 0; i < kRows; ++i) add(i, depth, solved);
+    }
+    SF_UNROLL for (int done = 0; done < kRows; ++done) {
+      SF_UNROLL for (int j = 0; j < kVectors; ++j) store(sums[done][j], x[row + done] + j * kLanes);
+      SF_UNROLL for (int i = done + 1; i < kRows; ++i) add(i, row + done, sums[done]);
+    }
+  }
+}
+
 }  // namespace
+
+void substitute(LeftFactor lower, Matrix x, int64_t columns) {
+  int64_t column = 0;
+  for (; column + kLanes < columns; column += 2 * kLanes) substitute_panel<2>(lower, x.from(0, column));
+  if (column < columns) substitute_panel<1>(lower, x.from(0, column));
+}
 
 void multiply_lower_half(LeftFactor a, Matrix b, Matrix c, int64_t depth) {
   constexpr int64_t kHalf = kChunk / 2;
@@ -239,12 +270,7 @@ void ChunkTask::solve(const Chunk& chunk, const Strip& strip, Matrix state, bool
     if (scan_.corrects) add_row(recalled_[kChunk + i], width, -chunk.gamma[i], chunk.residuals[i]);
     copy_row(chunk.residuals[i], width, chunk.beta[i], chunk.updates[i]);
   }
-  if (!scan_.corrects) return;
-  // Forward substitution is the recurrence's own order of work, so it is stable wherever the recurrence is.
-  for (int64_t i = 1; i < chunk.tokens.size(); ++i) {
-    multiply(plain(chunk.lower.from(i)), chunk.updates, chunk.updates.from(i),
-             {.rows = 1, .columns = width, .depth = i, .accumulate = true});
-  }
+  if (scan_.corrects) substitute(plain(chunk.lower), chunk.updates, width);
 }
 
 void ChunkTask::finish_outputs(const Chunk& chunk, const Strip& strip) const {
