@@ -1,9 +1,14 @@
 #include "cpu/delta_rule/plan.hpp"
 
+#include <algorithm>
+
 #include "core/text.hpp"
 
 namespace sf::cpu {
 namespace {
+
+constexpr int64_t kTasksPerThread = 2;
+constexpr int64_t kMaxTaskStates = 16;
 
 ChunkForward as_chunks(const DeltaRuleForward& p) {
   ChunkForward scan{as_chunk_scan(p), p.out, p.final_state};
@@ -75,6 +80,8 @@ DeltaStepPlan plan(const DeltaRuleStep& p, const Device& device) {
   plan.direct = plan.values_first || dense_along(p, 3);
   plan.kernel = concat("sf_delta_rule_step_", plan.direct ? "" : "staged_", isa_name(device.isa));
   plan.prepare(as_chunk_scan(p), device, p.sequences * p.value_heads);
+  const int64_t states = p.sequences * p.value_heads;
+  plan.states = {states, std::clamp<int64_t>(states / (kTasksPerThread * plan.threads), 1, kMaxTaskStates)};
   plan.keys = plan.layout.add(5, p.key_size);
   plan.values = plan.layout.add(4, p.value_size);
   if (!plan.direct || !p.initial_state || !p.final_state) {

@@ -6,12 +6,13 @@
 
 namespace sf::cpu {
 
-// A task takes one state through its sequence.
+// A task takes a few states, one after another, through their sequences.
 struct DeltaStepPlan : GatedPlan {
   // Whether tasks work on the caller's states themselves: either axis is dense, and the same one in both.
   bool direct = false;
   bool values_first = false;  // rows of the state, as tasks see it, run along the keys
 
+  Blocks states;  // of (sequences, value_heads)
   ScratchLayout layout;
   Scratch<float> scratch;  // one layout for each thread
   ScratchLayout::Part keys, values, state;

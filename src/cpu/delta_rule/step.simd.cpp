@@ -2,6 +2,8 @@
 //
 //     r = A'k and o = A'q
 //     n = beta (v - r),  S = A + k n',  out = scale (o + (q.k) n)
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -26,14 +28,26 @@ struct Side {
   float* factor;
 };
 
-void update(Matrix from, Side rows, Side columns, Matrix to) {
+// The second sweep, in whole cache lines. Meanwhile it asks for the state that the next first sweep will read.
+void update(Matrix from, Side rows, Side columns, Matrix to, Matrix next) {
   for (int64_t i = 0; i < rows.size; ++i) {
     const Vec decay = splat(rows.decay[i]);
     const Vec factor = splat(rows.factor[i]);
-    for (int64_t j = 0; j < columns.size; j += kLanes) {
-      store(mul_add(load(from[i] + j), decay * load(columns.decay + j), factor * load(columns.factor + j)), to[i] + j);
+    const float* source = from[i];
+    float* target = to[i];
+    for (int64_t line = 0; line < columns.size; line += kLineFloats) {
+      hwy::Prefetch(next[i] + line);
+      SF_UNROLL for (int64_t lane = 0; lane < kLineFloats; lane += kLanes) {
+        const int64_t j = line + lane;
+        store(mul_add(load(source + j), decay * load(columns.decay + j), factor * load(columns.factor + j)),
+              target + j);
+      }
     }
   }
+}
+
+int64_t slot_of(const DeltaRuleStep& p, int64_t sequence) {
+  return p.state_indices ? index_at(p.state_indices, sequence * p.state_indices.strides[0]) : sequence;
 }
 
 class StepTask {
@@ -50,7 +64,8 @@ class StepTask {
         keys_{p.key_size, probes_[3], probes_[4]},
         values_{p.value_size, recalled_[2], recalled_[3]} {}
 
-  void run(const Sequence& sequence, int64_t slot) const {
+  // `next` is the state that this thread takes after this one, or null.
+  void run(const Sequence& sequence, int64_t slot, float* next) const {
     const Matrix own = plan_.state.at(scratch_);
     const Matrix to = plan_.direct && p_.final_state ? direct(p_.final_state, slot) : own;
     Matrix from = own;
@@ -62,7 +77,8 @@ class StepTask {
       load_tile(within(p_.initial_state, slot), rows(), columns(), own.data, own.pitch);
     }
     for (int64_t token = sequence.tokens.begin; token < sequence.tokens.end; ++token, from = to) {
-      take(sequence.item, token, from, to);
+      take(sequence.item, token, from, to, next != nullptr ? Matrix{next, from.pitch} : to);
+      next = nullptr;
     }
     if (p_.final_state && (!plan_.direct || from.data != to.data)) {
       store_tile(from.data, from.pitch, rows(), columns(), within(p_.final_state, slot));
@@ -107,15 +123,25 @@ class StepTask {
       }
       return;
     }
-    for (int64_t probe = 0; probe < 2; ++probe)
-      store(zeros(), recalled_[probe] + round_up(p_.value_size, kLanes) - kLanes);
-    for (int64_t row = 0; row < p_.value_size; ++row) {
-      recalled_[0][row] = dot(state[row], probes_[0], p_.key_size);
-      recalled_[1][row] = dot(state[row], probes_[1], p_.key_size);
+    // A square of partial sums is added up by turning it.
+    for (int64_t row = 0; row < p_.value_size; row += kLanes) {
+      for (int64_t probe = 0; probe < 2; ++probe) {
+        const float* rows[kLanes];
+        Vec sums[kLanes];
+        SF_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = state[std::min(row + i, p_.value_size - 1)];
+        SF_UNROLL for (Vec& sum : sums) sum = zeros();
+        for (int64_t j = 0; j < p_.key_size; j += kLanes) {
+          const Vec factor = load(probes_[probe] + j);
+          SF_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] = mul_add(load(rows[i] + j), factor, sums[i]);
+        }
+        transpose(sums);
+        SF_UNROLL for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
+        store(sums[0], recalled_[probe] + row);
+      }
     }
   }
 
-  void take(int64_t item, int64_t token, Matrix from, Matrix to) const {
+  void take(int64_t item, int64_t token, Matrix from, Matrix to, Matrix next) const {
     const int64_t gate = (head_ * p_.batch + item) * p_.length + token;
     load_key(p_.q, item, token, q_);
     load_key(p_.k, item, token, keys_.factor);
@@ -137,7 +163,7 @@ class StepTask {
       store(mul_add(overlap, n, decay * load(recalled_[1] + j)), recalled_[1] + j);
     }
     store_tile(recalled_[1], 0, 1, p_.value_size, strided(p_.out, 1, 3, item, token, head_), p_.scale);
-    plan_.values_first ? update(from, values_, keys_, to) : update(from, keys_, values_, to);
+    plan_.values_first ? update(from, values_, keys_, to, next) : update(from, keys_, values_, to, next);
   }
 
   const DeltaRuleStep& p_;
@@ -155,15 +181,21 @@ class StepTask {
 
 void delta_step(const DeltaRuleStep& p, const DeltaStepPlan& plan, const Resources& resources) {
   compute_gates(as_chunk_scan(p), plan, resources);
-  parallel_for(plan.threads, p.sequences * p.value_heads, [&](int64_t task, int worker) {
+  parallel_for(plan.threads, plan.states.count(), [&](int64_t task, int worker) {
     const FlushSubnormals flush;
-    const int64_t index = task / p.value_heads;
-    const int64_t head = task % p.value_heads;
-    const int64_t slot = p.state_indices ? index_at(p.state_indices, index * p.state_indices.strides[0]) : index;
-    if (slot >= 0) {
-      StepTask(p, plan, resources, head, worker).run(sequence_at(p, index), slot);
-    } else if (head == 0) {
-      zero_tokens(p.out, sequence_at(p, index));
+    const Range states = plan.states[task];
+    for (int64_t state = states.begin; state < states.end; ++state) {
+      const Sequence sequence = sequence_at(p, state / p.value_heads);
+      const int64_t slot = slot_of(p, state / p.value_heads);
+      const int64_t head = state % p.value_heads;
+      if (slot < 0) {
+        if (head == 0) zero_tokens(p.out, sequence);
+        continue;
+      }
+      const bool look_ahead = plan.direct && p.initial_state && state + 1 < states.end;
+      const int64_t next_slot = look_ahead ? slot_of(p, (state + 1) / p.value_heads) : -1;
+      float* next = next_slot >= 0 ? p.initial_state.at<float>(next_slot, (state + 1) % p.value_heads) : nullptr;
+      StepTask(p, plan, resources, head, worker).run(sequence, slot, next);
     }
   });
   zero_tokens(p.out, spare_tokens(p));
