@@ -12,7 +12,7 @@ from seqfuse.nn import Mamba
 pytestmark = pytest.mark.usefixtures("peers")
 
 BF16 = torch.bfloat16
-CHANNELS, STATE, RANK, FEATURES = 32, 8, 4, 24
+BATCH, CHANNELS, STATE, RANK, FEATURES = 24, 32, 8, 4, 24
 
 
 def find(path):
@@ -101,30 +101,33 @@ def test_a_norm_layer_with_dropout_raises():
 
 
 def inner_inputs(device, form, dtype=BF16, length=21):
-    def new(*shape, dtype=dtype):
-        return randn(*shape, dtype=dtype, device=device)
+    """The bound compares largest errors, which is a matter of luck if a few tokens or channels make them. So there are
+    many tokens, the channels are of one scale, and every device gets the same values."""
 
-    A = -torch.rand(CHANNELS, STATE, device=device)
+    def new(*shape, dtype=dtype):
+        return randn(*shape, dtype=dtype).to(device)
+
+    A = -(0.5 + torch.rand(CHANNELS, STATE)).to(device)
     size = 2 * STATE if form == "complex" else STATE
     extras = {
         "biases": {"B_proj_bias": new(size), "C_proj_bias": new(size), "out_proj_bias": new(FEATURES).float()},
-        "norms": {"b_rms_weight": new(size), "c_rms_weight": new(size), "dt_rms_weight": new(CHANNELS)},
+        "norms": {f"{name}_rms_weight": 1 + new(CHANNELS if name == "dt" else size) / 8 for name in ("b", "c", "dt")},
         "constant B": {"B": new(CHANNELS, STATE).float()},
-        "given B and C": {"B": new(2, STATE, length), "C": new(2, STATE, length)},
+        "given B and C": {"B": new(BATCH, STATE, length), "C": new(BATCH, STATE, length)},
         "complex": {"A": torch.complex(A, new(CHANNELS, STATE).float())},
         "bare": {"conv1d_bias": None, "D": None, "delta_bias": None},
     }.get(form, {})
     return {
-        "xz": new(2, 2 * CHANNELS, length),
-        "conv1d_weight": new(CHANNELS, 1, 3) / 2,
-        "conv1d_bias": new(CHANNELS),
+        "xz": new(BATCH, 2 * CHANNELS, length),
+        "conv1d_weight": new(CHANNELS, 1, 3).sign() / 3,
+        "conv1d_bias": new(CHANNELS) / 8,
         "x_proj_weight": new(RANK + size * sum(each not in extras for each in "BC"), CHANNELS) / 4,
-        "delta_proj_weight": new(CHANNELS, RANK) / 2,
+        "delta_proj_weight": new(CHANNELS, RANK).sign() / 3,
         "out_proj_weight": new(FEATURES, CHANNELS) / 4,
         "out_proj_bias": None,
         "A": A,
         "D": new(CHANNELS).float(),
-        "delta_bias": new(CHANNELS).float() - 2,
+        "delta_bias": new(CHANNELS).float() / 4 - 1,
     } | extras
 
 
@@ -133,7 +136,7 @@ def inner_inputs(device, form, dtype=BF16, length=21):
 @pytest.mark.parametrize("form", ["usual", "biases", "norms", "constant B", "given B and C", "complex", "bare"])
 def test_the_inner_function_matches_its_twin_in_float64(device, form, checkpoint_lvl):
     inputs = inner_inputs(device, form) | {"checkpoint_lvl": checkpoint_lvl}
-    upstream = {"out": randn(2, 21, FEATURES, dtype=BF16, device=device)}
+    upstream = {"out": randn(BATCH, 21, FEATURES, dtype=BF16).to(device)}
     assert_matches_reference(
         find("mamba_inner_fn"), find("ops.selective_scan_interface.mamba_inner_ref"), inputs, upstream
     )
@@ -141,7 +144,7 @@ def test_the_inner_function_matches_its_twin_in_float64(device, form, checkpoint
 
 @pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2)], ids=["channel-last", "channels outermost"])
 def test_the_inner_function_takes_any_layout(device, order):
-    inputs, upstream = inner_inputs(device, "norms", torch.float32), {"out": randn(2, 21, FEATURES, device=device)}
+    inputs, upstream = inner_inputs(device, "norms", torch.float32), {"out": randn(BATCH, 21, FEATURES, device=device)}
     expected = run_with_gradients(find("mamba_inner_fn"), inputs, upstream)
     inputs["xz"] = inputs["xz"].permute(order).contiguous().permute(order)
     for name, value in run_with_gradients(find("mamba_inner_fn"), inputs, upstream).items():
