@@ -38,15 +38,16 @@ struct KeyStream {
     queue.init(kKeyWarps + 2);
   }
 
-  // Calls visit(head, first query) for each query block that a tile meets.
+  // Calls visit(head, first query) for each query block that a tile meets. With the heads innermost, the blocks of
+  // neighbouring tiles stay a few steps apart, and find each other's data in L2.
   template <class Visit>
   static __device__ __forceinline__ void for_each_block(const BackwardParams& params, const Work& work,
                                                         const Visit& visit) {
     const int end = params.sums.padded_queries;
 #pragma unroll 1
-    for (int head = work.head * params.shape.group; head < (work.head + 1) * params.shape.group; ++head) {
+    for (int first = end - work.blocks * C.queries; first < end; first += C.queries) {
 #pragma unroll 1
-      for (int first = end - work.blocks * C.queries; first < end; first += C.queries) visit(head, first);
+      for (int member = 0; member < params.shape.group; ++member) visit(work.head * params.shape.group + member, first);
     }
   }
 

@@ -41,7 +41,7 @@ class OnlineSoftmax {
     const Pair highest = own_maxima(scores);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      reference_[half] = fmaxf(quad_max(highest.of[half]) * log2_scale, kLowestReference);
+      reference_[half] = fmaxf(scaled(quad_max(highest.of[half]), log2_scale), kLowestReference);
       sum_[half] = 0;
     }
     exponentiate(scores, log2_scale);
@@ -58,7 +58,7 @@ class OnlineSoftmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float maximum = quad_max(highest.of[half]);
-        const float reference = passes(maximum, half) ? maximum * log2_scale : reference_[half];
+        const float reference = passes(maximum, half) ? scaled(maximum, log2_scale) : reference_[half];
         correction_[half] = ptx::exp2(reference_[half] - reference);
         reference_[half] = reference;
         sum_[half] *= correction_[half];
@@ -80,7 +80,8 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ Total total(int half) const {
     const float sum = quad_sum(sum_[half]);
-    return {sum == 0 ? 0 : ptx::reciprocal(sum), (reference_[half] + ptx::log2(sum)) * kLn2};
+    return {sum == 0 && reference_[half] == kLowestReference ? 0 : ptx::reciprocal(sum),
+            (reference_[half] + ptx::log2(sum)) * kLn2};
   }
 
  private:
@@ -90,6 +91,11 @@ class OnlineSoftmax {
   struct Pair {
     float of[2];
   };
+
+  // Rounded up, so that the weight of the maximum cannot overflow, however large the scores of a faint block are.
+  static __device__ __forceinline__ float scaled(float maximum, float log2_scale) {
+    return __fmul_ru(maximum, log2_scale);
+  }
 
   // Two chains a row, to halve the latency.
   template <int kKeys>
