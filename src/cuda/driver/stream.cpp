@@ -76,9 +76,11 @@ Handles& handles() {
 
 Stream::Stream(const Device& device, void* stream) : device_(device), stream_(stream) {
   int current = -1;
-  if (api().current_device(&current) == 0 && current == device.index) return;
+  const bool has_context = api().current_device(&current) == 0;
+  if (has_context && current == device.index) return;
   check(api().push_context(handles().primary_context(device.index)), "switching to the tensors' GPU");
-  pushed_context_ = true;
+  // A thread without one, such as autograd's, keeps the primary context, as it would after any CUDA runtime call.
+  pushed_context_ = has_context;
 }
 
 Stream::~Stream() {
