@@ -13,6 +13,12 @@ endif()
 # Either costs a kernel a large part of its speed, and neither stops nvcc.
 string(REGEX MATCHALL "[^\n]*\n[^\n]* [1-9][0-9]* bytes spill stores[^\n]*|[^\n]*Potential Performance Loss[^\n]*"
        faults "${report}")
+# A line "// MAY_SPILL text" in the source excuses the spills of kernels that have the text in their name.
+file(STRINGS ${SOURCE} excuses REGEX "^// MAY_SPILL ")
+foreach(excuse IN LISTS excuses)
+  string(REPLACE "// MAY_SPILL " "" excused "${excuse}")
+  list(FILTER faults EXCLUDE REGEX "Function properties for [a-z0-9_]*${excused}")
+endforeach()
 if(faults)
   list(JOIN faults "\n" faults)
   message(NOTICE "${faults}")

@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "core/trace.hpp"
 #include "cpu/isa.hpp"
+#include "cuda/driver/device.hpp"
 #include "cuda/driver/image.hpp"
 #include "ops/indices.hpp"
 
@@ -16,7 +17,7 @@ namespace {
 Setting& find_setting(const char* name) {
   if (name == nullptr) invalid("name", "got a null pointer, expected a setting's name");
   std::string known;
-  for (Setting* setting : {&cpu::isa_setting(), &trace_setting(), &check_setting()}) {
+  for (Setting* setting : {&cpu::isa_setting(), &trace_setting(), &check_setting(), &cuda::path_setting()}) {
     if (std::string_view(name) == setting->name()) return *setting;
     known += concat(known.empty() ? "" : ", ", setting->name());
   }

@@ -38,6 +38,8 @@ void expect_supported(const Attention& p, const Device& device) {
     unsupported("q", "got a GPU of compute capability ", device.arch / 10, ".", device.arch % 10,
                 ", expected 9.0 (Hopper): attention has no kernel for other GPUs yet");
   }
+  if (device.portable)
+    unsupported("q", "got cuda_path \"portable\", expected \"auto\": attention has no portable kernel yet");
   if (p.q.dtype == DType::kFloat32) unsupported("q", "got dtype float32, expected bfloat16 or float16 on a GPU");
   if (p.head_size % 8 != 0) unsupported("q", "got head size ", p.head_size, ", expected a multiple of 8 on a GPU");
   for (const Tensor* tensor : {&p.q, &p.k}) {

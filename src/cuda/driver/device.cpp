@@ -1,5 +1,6 @@
 #include "cuda/driver/device.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "core/error.hpp"
@@ -36,14 +37,29 @@ std::vector<Device> describe_all() {
   return devices;
 }
 
+std::vector<Device> as_portable(std::vector<Device> devices) {
+  constexpr int kConsumerSharedBytes = 99 * 1024;
+  for (Device& each : devices) {
+    each.portable = true;
+    each.shared_bytes = std::min(each.shared_bytes, kConsumerSharedBytes);
+  }
+  return devices;
+}
+
 }  // namespace
+
+Setting& path_setting() {
+  static Setting setting("cuda_path", {"auto", "portable"});
+  return setting;
+}
 
 const Device& device(int index) {
   static const std::vector<Device> devices = describe_all();
+  static const std::vector<Device> portable_devices = as_portable(devices);
   if (index < 0 || index >= std::ssize(devices)) {
     invalid("", "got tensors on cuda:", index, ", expected one of this machine's ", devices.size(), " GPUs");
   }
-  return devices[index];
+  return (path_setting().index() == 0 ? devices : portable_devices)[index];
 }
 
 }  // namespace sf::cuda

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/setting.hpp"
+
 namespace sf::cuda {
 
 struct Device {
@@ -11,9 +13,15 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block may ask for
   int64_t l2_bytes = 0;
+  bool portable = false;  // the cuda_path setting has ruled out Hopper's own kernels
+
+  bool hopper_path() const { return arch == 90 && !portable; }
 };
 
 // Loads the driver at first use. Throws if this build has no GPU kernels or there is no such GPU.
 const Device& device(int index);
+
+// "portable" makes any GPU look like a consumer card: no wgmma, and 99 KB of shared memory.
+Setting& path_setting();
 
 }  // namespace sf::cuda

@@ -1,4 +1,4 @@
-// Hopper's barriers and fences.
+// Barriers and fences. All but the named barriers are Hopper's.
 #pragma once
 
 #include <cstdint>

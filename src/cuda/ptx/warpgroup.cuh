@@ -7,6 +7,13 @@
 
 namespace sf::cuda {
 
+// Whether this is a *_sm90.cu file, which may use wgmma. Every other file is the portable path, on any GPU.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHopperPath = true;
+#else
+inline constexpr bool kHopperPath = false;
+#endif
+
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupWarps = 4;
 
@@ -14,6 +21,14 @@ namespace ptx {
 
 // Lane 0's value. Tells the compiler that a value is the same across the warp, so it can use a uniform register.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// threadIdx.x, read anew. What is worked out from it stays where it is written: the compiler would otherwise lift it
+// out of every loop, and hold registers for it through the ones that are short of them.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 __device__ __forceinline__ int warp_in_group() { return static_cast<int>(threadIdx.x / 32 % kWarpgroupWarps); }

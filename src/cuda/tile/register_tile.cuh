@@ -72,6 +72,13 @@ struct RegisterOperand {
     }
   }
 
+  // From 64 rows or columns of a SharedTile.
+  template <class Source>
+  __device__ __forceinline__ void load(Source source) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) source.load_block(pairs[step], 16 * ptx::warp_in_group(), step);
+  }
+
   __device__ __forceinline__ void unpack(Accumulator<kColumns>& target) const {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {

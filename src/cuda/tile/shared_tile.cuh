@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/layout.hpp"
 
@@ -10,12 +11,24 @@ namespace sf::cuda {
 // A kOuter x kDepth operand of a product: some rows of a tile or, if kTransposed, some of its columns.
 template <HalfWidth T, class Layout, int kOuter, int kDepth, bool kTransposed>
 struct SharedOperand {
-  uint32_t low;
+  static constexpr bool kIsTransposed = kTransposed;
+
+  uint32_t address;
 
   __device__ __forceinline__ uint64_t descriptor(int step) const {
     const int depth = step * kMmaDepth;
     const uint32_t offset = kTransposed ? Layout::plain_offset(depth, 0) : Layout::plain_offset(0, depth);
-    return uint64_t{Layout::kDescriptorHigh} << 32 | (low + offset / 16);
+    return uint64_t{Layout::kDescriptorHigh} << 32 | (Layout::descriptor_low(address) + offset / 16);
+  }
+
+  // A warp reads 16 x 16 elements, in the order of a RegisterOperand's step.
+  __device__ __forceinline__ void load_block(uint32_t (&pairs)[4], int outer, int step) const {
+    const uint32_t line = threadIdx.x % 8;
+    const uint32_t across = outer + threadIdx.x / 8 % 2 * 8;
+    const uint32_t along = step * kMmaDepth + threadIdx.x / 16 % 2 * 8;
+    const uint32_t row = (kTransposed ? along : across) + line;
+    const uint32_t swizzled = Layout::plain_offset(0, kTransposed ? across : along) ^ (line * 16);
+    ptx::load_matrices<kTransposed>(pairs, address + row * kPanelRowBytes + swizzled);
   }
 };
 
@@ -49,16 +62,22 @@ struct alignas(kSwizzleBytes) SharedTile {
     return ptx::shared_address(this) + Layout::offset(row, column);
   }
 
+  // The elements from (row, column) on, up to 16 bytes of them, as one word.
+  template <class Word>
+  __device__ __forceinline__ Word& at(int row, int column) {
+    return *reinterpret_cast<Word*>(reinterpret_cast<char*>(this) + Layout::offset(row, column));
+  }
+
   // kCount rows from `first`, a multiple of 8, for a product that sums over the columns.
   template <int kCount = kRows>
   __device__ __forceinline__ SharedOperand<T, Layout, kCount, kColumns, false> rows(int first = 0) const {
-    return {Layout::descriptor_low(ptx::shared_address(this) + Layout::plain_offset(first, 0))};
+    return {ptx::shared_address(this) + Layout::plain_offset(first, 0)};
   }
 
   // kCount columns from `first`, a multiple of 64, for a product that sums over the rows.
   template <int kCount = kColumns>
   __device__ __forceinline__ SharedOperand<T, Layout, kCount, kRows, true> columns(int first = 0) const {
-    return {Layout::descriptor_low(ptx::shared_address(this) + Layout::plain_offset(0, first))};
+    return {ptx::shared_address(this) + Layout::plain_offset(0, first)};
   }
 };
 

@@ -46,12 +46,30 @@ __device__ __forceinline__ void store_row(T* row, const Accumulator<kColumns>& t
 template <HalfWidth T, int kRows, int kColumns>
 __device__ __forceinline__ void store_transposed(SharedTile<T, kRows, kColumns>& target, int first_column,
                                                  const RegisterOperand<T, kRows>& tile) {
-  const int matrix = ptx::lane() / 8;
-  const uint32_t address =
-      target.address(matrix / 2 * 8 + ptx::lane() % 8, first_column + 16 * ptx::warp_in_group() + matrix % 2 * 8);
+  if constexpr (!kHopperPath) {
 #pragma unroll
-  for (int step = 0; step < kRows / kMmaDepth; ++step) {
-    ptx::store_transposed(address + step * kMmaDepth * kPanelRowBytes, tile.pairs[step]);
+    for (int i = 0; i < kRows / 4; ++i) {
+      target.template at<uint32_t>(8 * (i / 2) + ptx::lane() / 4,
+                                   first_column + 16 * ptx::warp_in_group() + 8 * (i % 2) + own_column()) =
+          ptx::transpose(tile.pairs[i / 4][i % 4]);
+    }
+  } else {
+    const int matrix = ptx::lane() / 8;
+    const uint32_t address =
+        target.address(matrix / 2 * 8 + ptx::lane() % 8, first_column + 16 * ptx::warp_in_group() + matrix % 2 * 8);
+#pragma unroll
+    for (int step = 0; step < kRows / kMmaDepth; ++step) {
+      ptx::store_transposed(address + step * kMmaDepth * kPanelRowBytes, tile.pairs[step]);
+    }
+  }
+}
+
+template <HalfWidth T, int kColumns>
+__device__ __forceinline__ void store(SharedTile<T, kMmaRows, kColumns>& target,
+                                      const RegisterOperand<T, kColumns>& tile) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) {
+    target.template at<uint32_t>(own_row(i % 2), 8 * (i / 2) + own_column()) = tile.pairs[i / 4][i % 4];
   }
 }
 
