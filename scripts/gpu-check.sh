@@ -4,11 +4,12 @@
 #   scripts/gpu-check.sh [-k PYTEST_EXPRESSION] [-c 'CASE ...'] [-o FOLDER] [STEP ...]
 #
 #   tests       the Python tests marked gpu, but not large, and the C++ test programs under build/tests/gpu
+#   portable    the same Python tests on the portable kernels, for the operators that have Hopper ones as well
 #   large       the tests that need most of the GPU's memory, alone
 #   memcheck    compute-sanitizer on the tests marked sanitize; so are racecheck, synccheck and initcheck
 #   bench       seqfuse bench on the cases of -c (default: all)
 #
-# The default is: tests large memcheck racecheck bench. Logs and results go to FOLDER (default: build/gpu-check).
+# The default is: tests portable large memcheck racecheck bench. Logs and results go to FOLDER (default: build/gpu-check).
 # PYTHON is an interpreter that can import seqfuse and torch (default: .venv's, else python3), WORKERS the number of
 # test processes (default: 4), and STEP_SECONDS the time after which a step is stopped (default: 900).
 set -euo pipefail
@@ -25,7 +26,7 @@ while getopts k:c:o: option; do
   esac
 done
 shift $((OPTIND - 1))
-[ $# -gt 0 ] || set -- tests large memcheck racecheck bench
+[ $# -gt 0 ] || set -- tests portable large memcheck racecheck bench
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 pytest=("$python" -m pytest --quiet --tb=short --durations=5 -p no:cacheprovider -k "$filter")
 
@@ -37,6 +38,11 @@ check_tests() {
     if [ -f "$program" ] && [ -x "$program" ]; then limited "$program" --gtest_brief=1 || status=1; fi
   done
   limited "${pytest[@]}" -m "gpu and not large" -n "${WORKERS:-4}" && return $status
+}
+
+check_portable() {
+  SEQFUSE_CUDA_PATH=portable limited "${pytest[@]}" -m "gpu and not large" -n "${WORKERS:-4}" \
+    tests/python/test_{delta_rule,ssd,matrix_scan}*.py
 }
 
 check_large() {

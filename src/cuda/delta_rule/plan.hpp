@@ -1,15 +1,25 @@
+// The delta rule on a GPU: the chunk kernels of cuda/matrix_scan, and a recurrent kernel of its own.
 #pragma once
 
-#include "core/error.hpp"
-#include "core/plan.hpp"
-#include "cuda/driver/device.hpp"
+#include "cuda/delta_rule/params.hpp"
+#include "cuda/matrix_scan/plan.hpp"
 #include "ops/delta_rule/problem.hpp"
 
 namespace sf::cuda {
+namespace delta_rule {
 
-inline Plan plan(const DeltaRule&, const Device&) {
-  unsupported("q", "the delta rule has no cuda kernel in this build");
-}
-inline void launch(const DeltaRule&, const Plan&, const Device&, const Resources&) {}
+struct StepPlan : Plan {
+  LaunchShape shape;
+  StepParams params{};
+};
+
+}  // namespace delta_rule
+
+matrix_scan::ChunkPlan plan(const DeltaRuleForward& problem, const Device& device);
+matrix_scan::ChunkPlan plan(const DeltaRuleBackward& problem, const Device& device);
+delta_rule::StepPlan plan(const DeltaRuleStep& problem, const Device& device);
+
+void launch(const DeltaRuleStep& problem, const delta_rule::StepPlan& plan, const Device& device,
+            const Resources& resources);
 
 }  // namespace sf::cuda

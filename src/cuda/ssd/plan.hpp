@@ -1,13 +1,12 @@
+// SSD on a GPU: the chunk kernels of cuda/matrix_scan, without their solve.
 #pragma once
 
-#include "core/error.hpp"
-#include "core/plan.hpp"
-#include "cuda/driver/device.hpp"
+#include "cuda/matrix_scan/plan.hpp"
 #include "ops/ssd/problem.hpp"
 
 namespace sf::cuda {
 
-inline Plan plan(const Ssd&, const Device&) { unsupported("x", "SSD has no cuda kernel in this build"); }
-inline void launch(const Ssd&, const Plan&, const Device&, const Resources&) {}
+matrix_scan::ChunkPlan plan(const SsdForward& problem, const Device& device);
+matrix_scan::ChunkPlan plan(const SsdBackward& problem, const Device& device);
 
 }  // namespace sf::cuda

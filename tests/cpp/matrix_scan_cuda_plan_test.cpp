@@ -1,0 +1,57 @@
+// What the GPU's chunk kernels are told to do, checked without a GPU.
+#include <gmock/gmock.h>
+
+#include "cuda/matrix_scan/plan.hpp"
+
+namespace sf::cuda::matrix_scan {
+namespace {
+
+using testing::EndsWith;
+
+constexpr Device kH100{.arch = 90, .multiprocessors = 132, .shared_bytes = 227 * 1024};
+constexpr Device kConsumer{.arch = 89, .multiprocessors = 128, .shared_bytes = 99 * 1024};
+
+Call call_of(int64_t batch, int64_t length, int32_t heads, int32_t key_size, bool solves = true) {
+  const Inputs in{.sequences = {.count = batch, .length = length},
+                  .heads = heads,
+                  .value_heads = heads,
+                  .key_size = key_size,
+                  .value_size = 128};
+  return {.solves = solves, .params = {.in = in}};
+}
+
+void expect_fits(const ChunkPlan& plan, const Device& device) {
+  EXPECT_THAT(plan.kernel, EndsWith(device.arch == 90 ? "_sm90" : "_portable"));
+  for (const Step& step : plan.steps) {
+    EXPECT_GE(step.stages, 1) << step.kernel;
+    EXPECT_LE(step.shape.shared_bytes, device.shared_bytes) << step.kernel;
+  }
+}
+
+TEST(MatrixScanCudaPlan, EveryKernelFitsItsDevice) {
+  for (const Device& device : {kH100, kConsumer}) {
+    for (int32_t key_size = 8; key_size <= kMaxKeySize; key_size += 8) {
+      for (const Call& call : {call_of(1, 8192, 2, key_size), call_of(16, 100, 32, key_size),
+                               call_of(1, 8192, 2, key_size, false), call_of(16, 100, 32, key_size, false)}) {
+        expect_fits(plan_forward(call, device), device);
+        expect_fits(plan_backward(call, device), device);
+      }
+    }
+  }
+}
+
+TEST(MatrixScanCudaPlan, TimeIsSplitOnlyForFewLongSequences) {
+  const auto segments = [](const Call& call) { return plan_forward(call, kH100).call.params.segments; };
+  EXPECT_EQ(segments(call_of(1, 32768, 8, 128)), 8);
+  EXPECT_EQ(segments(call_of(1, 2048, 1, 128)), 4);
+  EXPECT_EQ(segments(call_of(1, 1024, 1, 128)), 1);
+  EXPECT_EQ(segments(call_of(4, 4096, 16, 128)), 1);
+  EXPECT_EQ(segments(call_of(1, 32768, 8, 256)), 1);
+}
+
+TEST(MatrixScanCudaPlan, WorkspacePasses32Bits) {
+  EXPECT_GT(plan_backward(call_of(1, 1 << 20, 32, 128), kH100).workspace_bytes, (size_t{32} << 20) * 1536);
+}
+
+}  // namespace
+}  // namespace sf::cuda::matrix_scan
