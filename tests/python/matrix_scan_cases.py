@@ -18,7 +18,7 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
 def gpu_refuses(dtype, key_size, value_size):
-    """What the GPU has no kernel for. Tests skip these, but for one that expects the refusal."""
+    """What the GPU has no chunked kernel for. Tests skip these, but for one that expects the refusal."""
     return dtype == F32 or key_size % 8 != 0 or value_size % 8 != 0
 
 

@@ -14,7 +14,9 @@ step = seqfuse.gated_delta_rule_step
 
 
 def inputs_for(device, **shape):
-    return DELTA_RULE.inputs(device, **{"batch": 3, "length": 3} | shape)
+    """Drawn for the CPU, since a GPU's step has none of its chunked form's limits."""
+    inputs = DELTA_RULE.inputs("cpu", **{"batch": 3, "length": 3} | shape)
+    return {name: each.to(device) if torch.is_tensor(each) else each for name, each in inputs.items()}
 
 
 def exact_for(inputs):
