@@ -42,7 +42,7 @@ check_tests() {
 
 check_portable() {
   SEQFUSE_CUDA_PATH=portable limited "${pytest[@]}" -m "gpu and not large" -n "${WORKERS:-4}" \
-    tests/python/test_{delta_rule,ssd,matrix_scan}*.py
+    tests/python/test_{delta_rule,ssd,matrix_scan,fla_compat}*.py
 }
 
 check_large() {
