@@ -42,7 +42,8 @@ def mamba_inner(xz: Tensor, weights: Weights, selection: Selection, options: Opt
     def coupling(values: Tensor, bias: Tensor | None, norm: Tensor | None) -> Tensor:
         values = normalised(values if bias is None else values + bias.to(values.dtype), norm)
         if weights.A.is_complex():  # real and imaginary parts move from the state's axis to the length's
-            return torch.unflatten(values, 2, (-1, 2)).transpose(1, 2).flatten(2)
+            pairs: Tensor = torch.unflatten(values, 2, (-1, 2))
+            return pairs.transpose(1, 2).flatten(2)
         return values.transpose(1, 2)
 
     x, z = xz.chunk(2, dim=1)
