@@ -1,6 +1,7 @@
 // What a block does alike in both passes: finding its part of the problem, and staging and reading its inputs.
 #pragma once
 
+#include "cuda/ptx/flags.cuh"
 #include "cuda/selective_scan/recurrence.cuh"
 #include "cuda/selective_scan/tile.cuh"
 

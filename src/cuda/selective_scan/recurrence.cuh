@@ -4,6 +4,7 @@
 #include <array>
 #include <concepts>
 
+#include "cuda/common/activation.cuh"
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/shuffle.cuh"
@@ -95,8 +96,6 @@ struct Decays {
     }
   }
 };
-
-__device__ __forceinline__ float sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x)); }
 
 // The hardware's logarithm has an absolute error, which would swamp the small steps that are the usual ones. So this
 // fits log(1 + e) / e on [0, 1]: within 3.3e-8 of its size for float32, and within 7e-5 for the 16-bit types.

@@ -4,7 +4,8 @@
 #include <concepts>
 
 #include "cuda/common/chunk.cuh"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/prefetch.cuh"
 #include "cuda/ptx/shuffle.cuh"
 #include "cuda/selective_scan/params.hpp"
 
