@@ -275,7 +275,7 @@ __device__ __forceinline__ auto time_steps(const ScanParams& p, std::array<float
   for (int t = 0; t < kRun; ++t) dt[t] += bias;
   if (p.delta_softplus) {
 #pragma unroll
-    for (int t = 0; t < kRun; ++t) dt[t] = softplus<T>(dt[t]);
+    for (int t = 0; t < kRun; ++t) dt[t] = softplus_for<T>(dt[t]);
   }
   zero_past(steps, dt);
   return dt;

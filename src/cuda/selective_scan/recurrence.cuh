@@ -97,16 +97,18 @@ struct Decays {
   }
 };
 
-// The hardware's logarithm has an absolute error, which would swamp the small steps that are the usual ones. So this
-// fits log(1 + e) / e on [0, 1]: within 3.3e-8 of its size for float32, and within 7e-5 for the 16-bit types.
+// Softplus as accurate as T needs. For the 16-bit types a shorter fit of log(1 + e) / e will do: within 7e-5 of its
+// size.
 template <class T>
-__device__ __forceinline__ float softplus(float x) {
-  const float e = ptx::exp2(-kLog2E * fabsf(x));
-  const auto horner = [e](float highest, auto... rest) { return ((highest = fmaf(highest, e, rest)), ...); };
-  const float ratio = HalfWidth<T> ? horner(0.0431061983F, -0.161362916F, 0.309224665F, -0.497774482F, 1.0F)
-                                   : horner(0.0053648185F, -0.0300657693F, 0.0792044997F, -0.137537986F, 0.191536531F,
-                                            -0.248571634F, 0.33321324F, -0.499996483F, 1.0F);
-  return fmaf(ratio, e, fmaxf(x, 0.0F));
+__device__ __forceinline__ float softplus_for(float x) {
+  if constexpr (HalfWidth<T>) {
+    const float e = ptx::exp2(-kLog2E * fabsf(x));
+    const float ratio =
+        fmaf(fmaf(fmaf(fmaf(0.0431061983F, e, -0.161362916F), e, 0.309224665F), e, -0.497774482F), e, 1.0F);
+    return fmaf(ratio, e, fmaxf(x, 0.0F));
+  } else {
+    return softplus(x);
+  }
 }
 
 // A thread's place in its block. A warp's channels are the lanes' low bits: that lets pairs of lanes share each read
