@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/causal_conv1d/params.hpp"
+#include "cuda/common/activation.cuh"
 #include "cuda/common/chunk.cuh"
 #include "cuda/ptx/math.cuh"
 
@@ -98,8 +99,6 @@ __device__ __forceinline__ float preactivation(const Filter<kTaps>& filter, cons
   for (int lag = 1; lag < kTaps; ++lag) add_product(z, filter.weight[lag], x[-lag], taps.on[lag]);
   return z;
 }
-
-__device__ __forceinline__ float sigmoid(float z) { return ptx::reciprocal(1.0F + ptx::exp2(z * -kLog2E)); }
 
 template <int kTaps>
 __device__ __forceinline__ float output(const Filter<kTaps>& filter, const float* x, const Taps<kTaps>& taps,
