@@ -48,11 +48,13 @@ def _sdpa(backend: SDPBackend, case: Case, q: Tensor, k: Tensor, v: Tensor) -> R
 
 
 def _unfused(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Run:
-    needed = _UNFUSED_SCORE_COPIES * q[..., 0].numel() * k.shape[1] * q.element_size()
+    # 16-bit products are very slow on most CPUs, so there it widens, as PyTorch's math back end does.
+    dtype = q.dtype if q.is_cuda else torch.float32
+    needed = _UNFUSED_SCORE_COPIES * q[..., 0].numel() * k.shape[1] * dtype.itemsize
     total = torch.cuda.mem_get_info()[1] if q.is_cuda else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > total // 2:
         raise NotImplementedError(f"its scores need {needed / 2**30:.0f} GiB")
-    return functools.partial(reference, q, k, v, causal=case["causal"])
+    return lambda: reference(q.to(dtype), k.to(dtype), v.to(dtype), causal=case["causal"]).to(q.dtype)
 
 
 OPERATOR = Operator(
