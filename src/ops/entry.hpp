@@ -72,6 +72,7 @@ sf_status plan_call(const Args* args, const sf_context* context, sf_plan* result
 
 // The body of sf_OP.
 template <class Problem, class Args>
+// NOLINTNEXTLINE(bugprone-exception-escape): `run` throws only inside with_plan, which catches everything.
 sf_status run_call(const Args* args, const sf_context* context) noexcept {
   const auto run = [](const Problem& problem, const auto& chosen, const auto& device, const sf_context& given) {
     const Resources resources = detail::resources_for(chosen, given);
