@@ -1,5 +1,5 @@
 // Channel-first, for the usual case: at most four taps, and rows that are whole, aligned vectors of one sequence each.
-// A thread asks for all its vectors of a span at once. The blocks in flight thus cover a compact range of
+// A thread asks for all of its vectors at once and then ends. The blocks in flight thus cover a compact range of
 // addresses, which DRAM serves a few percent faster than the many slow streams of channel_first.cu.
 #include "cuda/causal_conv1d/vector.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -71,7 +71,6 @@ __device__ __forceinline__ void backward(const Params& p) {
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   const auto taps_of = [&](int) { return Taps<kTaps>::of_width(p.filter.width); };
-  const auto filter = load_filter<kTaps>(p.filter, worker.channel);
   Filter<kTaps> sums{};
 
 #pragma unroll 1
@@ -81,6 +80,7 @@ __device__ __forceinline__ void backward(const Params& p) {
     Upstream<T, kTaps> upstreams[kBackwardVectors];
     share.load(p.x, inputs);
     share.load(p.dout, upstreams);
+    const auto filter = load_filter<kTaps>(p.filter, worker.channel);  // here, so that it does not hold up the loads
     T* target = share.line(p.out);
 
 #pragma unroll

@@ -71,7 +71,7 @@ ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& d
   plan.spans = p.spans(static_cast<int>(rounds * team * tokens), max_shift);
 
   // Backward, a team takes short spans until it has done a warp's work, for which it leaves one share of the sums.
-  const int64_t team_vectors = std::min(share * team, kLongestWalk * kWarp);
+  const int64_t team_vectors = std::min(share * team, (aligned ? aligned_rounds : kLongestWalk) * kWarp);
   const int64_t spans_per_part =
       backward ? std::max<int64_t>(team_vectors / std::min(rounds * team, row_vectors), 1) : 1;
   plan.sum_rows = plan.parts = ceil_div(int64_t{plan.spans.count}, spans_per_part);
