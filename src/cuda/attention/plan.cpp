@@ -65,7 +65,9 @@ struct Tiling {
 
 void schedule(Pass& pass, const Attention& p, const Tiling& tiling, const Device& device) {
   // Each half of L2 keeps its own copy of what its multiprocessors read, and other data pass through as well.
+  // The last section may take four times as much: there, blocks that end unevenly cost more than some misses.
   constexpr int kL2Parts = 6;
+  constexpr int kClosingL2Parts = 4;
   constexpr int64_t kClosingTilesPerBlock = 4;
   const int64_t all_heads = p.batch * tiling.heads;
   const int64_t tiles = all_heads * tiling.tiles_per_head;
@@ -75,9 +77,12 @@ void schedule(Pass& pass, const Attention& p, const Tiling& tiling, const Device
   int64_t section_heads = 1;
   int64_t closing_heads = 1;
   if (p.causal) {
-    const int64_t fitting = std::max<int64_t>(device.l2_bytes / kL2Parts / tiling.streamed_bytes, 1);
-    section_heads = std::min(fitting * tiling.sharing, all_heads);
-    closing_heads = std::min(ceil_div(kClosingTilesPerBlock * blocks, tiling.tiles_per_head), all_heads);
+    const auto heads_in = [&](int64_t bytes) {
+      return std::min(std::max<int64_t>(bytes / tiling.streamed_bytes, 1) * tiling.sharing, all_heads);
+    };
+    section_heads = heads_in(device.l2_bytes / kL2Parts);
+    closing_heads = std::min(ceil_div(kClosingTilesPerBlock * blocks, tiling.tiles_per_head),
+                             heads_in(device.l2_bytes / kL2Parts * kClosingL2Parts));
   }
   pass.schedule = {.claimed = nullptr,
                    .tiles = static_cast<int32_t>(tiles),
