@@ -69,7 +69,7 @@ matrix_scan::ChunkPlan plan(const DeltaRuleBackward& p, const Device& device) {
 
 delta_rule::StepPlan plan(const DeltaRuleStep& p, const Device& device) {
   using namespace delta_rule;
-  for (const Tensor* tensor : {&p.q, &p.k, &p.gk}) expect_contiguous_along(*tensor, 3);
+  for (const Tensor* tensor : {&p.q, &p.k}) expect_contiguous_along(*tensor, 3);
   StepPlan result;
   result.params = {.in = inputs_of(p, device),
                    .initial_state = operand<4>(p.initial_state),
@@ -83,7 +83,8 @@ delta_rule::StepPlan plan(const DeltaRuleStep& p, const Device& device) {
                    .slots = p.slots,
                    .initial_runs = runs_of(p.initial_state),
                    .final_runs = runs_of(p.final_state)};
-  result.kernel = concat("sf_delta_rule_step_k", result.params.in.key_panels() * matrix_scan::kChunk);
+  result.kernel =
+      concat("sf_delta_rule_step_", short_name(p.q.dtype), "_k", result.params.in.key_panels() * matrix_scan::kChunk);
   const int64_t warps = p.sequences * p.value_heads * ceil_div(p.value_size, kWarpValues);
   result.shape = {.blocks = ceil_div(32 * warps, kStepThreads), .threads = kStepThreads, .overlaps_prior = true};
   return result;

@@ -5,12 +5,10 @@
 #include "cuda/delta_rule/params.hpp"
 #include "cuda/matrix_scan/tokens.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/prefetch.cuh"
 
 namespace sf::cuda::delta_rule {
 
 using matrix_scan::address_of;
-using matrix_scan::offset_of;
 using matrix_scan::read;
 
 // Over the eight lanes that share columns.
@@ -21,7 +19,7 @@ __device__ __forceinline__ float sum_over_keys(float value) {
 }
 
 // kKeys is the most that the key size may be.
-template <int kKeys>
+template <class T, int kKeys>
 struct Step {
   static constexpr int kRows = kKeys / 8;  // a lane's
 
@@ -64,23 +62,17 @@ struct Step {
   }
 
   // This lane's elements of a token's vector over the keys, zero past the last.
-  __device__ __forceinline__ Floats<kRows> read_keys(const Operand<4>& tensor, int64_t offset) const {
+  __device__ __forceinline__ std::array<T, kRows> read_keys(const T* row) const {
+    std::array<T, kRows> raw;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) raw[r] = key_of(r) < params.in.key_size ? row[key_of(r)] : T{};
+    return raw;
+  }
+
+  static __device__ __forceinline__ Floats<kRows> widened(const std::array<T, kRows>& raw) {
     Floats<kRows> result;
-    const auto fill = [&]<class T>(T) {
-      const T* row = static_cast<const T*>(tensor.data) + offset;
-      T raw[kRows];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) raw[r] = key_of(r) < params.in.key_size ? row[key_of(r)] : T{};
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) result[r] = ptx::to_float(raw[r]);
-    };
-    if (tensor.type == FloatType::kFloat32) {
-      fill(0.0F);
-    } else if (tensor.type == FloatType::kBFloat16) {
-      fill(BFloat16{});
-    } else {
-      fill(Float16{});
-    }
+    for (int r = 0; r < kRows; ++r) result[r] = ptx::to_float(raw[r]);
     return result;
   }
 
@@ -98,29 +90,40 @@ struct Step {
     return sum_over_keys(sum);
   }
 
+  // A token's vectors are all asked for before any is used, so that their waits overlap each other and the state's.
   __device__ __forceinline__ void advance(int64_t batch, int64_t token, bool live) {
     const matrix_scan::Inputs& in = params.in;
     const int key_head = head / in.group();
-    const matrix_scan::Gate gate(in.gates, batch, token, head);
     if (params.key_decay.data != nullptr) {
-      const Floats<kRows> logs = read_keys(params.key_decay, offset_of(params.key_decay, batch, token, head));
 #pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) state[i / 4][i % 4] *= ptx::exp2(logs[i / 4] * kLog2E);
+      for (int r = 0; r < kRows; ++r) {
+        const float decay =
+            ptx::exp2(kLog2E * read(params.key_decay, 0, batch, token, head, min(key_of(r), in.key_size - 1)));
+#pragma unroll
+        for (float& element : state[r]) element *= decay;
+      }
     }
-    const Floats<kRows> k = read_keys(in.k, offset_of(in.k, batch, token, key_head));
+    const auto raw_k = read_keys(address_of<const T>(in.k, batch, token, key_head));
+    const auto raw_q = read_keys(address_of<const T>(in.q, batch, token, key_head));
+    T raw_v[4];
+#pragma unroll
+    for (int c = 0; c < 4; ++c)
+      raw_v[c] = *address_of<const T>(in.v, batch, token, head, min(first_value + c, in.value_size - 1));
+    const matrix_scan::Gate gate(in.gates, batch, token, head);
+    const Floats<kRows> k = widened(raw_k);
     const float key_norm = inverse_norm(k);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const int value = min(first_value + c, in.value_size - 1);
       const float decay =
           ptx::exp2(gate.log2_decay() + kLog2E * read(params.value_decay, 0, batch, token, head, value));
-      const float error = read(in.v, 0, batch, token, head, value) - decay * key_norm * column_dot(k, c);
+      const float error = ptx::to_float(raw_v[c]) - decay * key_norm * column_dot(k, c);
       const float write = gate.beta * key_norm * error;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) state[r][c] = fmaf(k[r], write, decay * state[r][c]);
     }
 
-    const Floats<kRows> q = read_keys(in.q, offset_of(in.q, batch, token, key_head));
+    const Floats<kRows> q = widened(raw_q);
     const float query_norm = in.scale * inverse_norm(q);
     const int own = static_cast<int>(threadIdx.x % 32 / 4);
     float output = 0;
@@ -132,22 +135,6 @@ struct Step {
     if (own < 4 && first_value + own < in.value_size) {
       matrix_scan::write(params.out, output, batch, token, head, first_value + own);
     }
-  }
-
-  // A token's few numbers are read one after the other. Asking for them all now lets their waits overlap.
-  __device__ __forceinline__ void prefetch(int64_t batch, int64_t token) const {
-    const matrix_scan::Inputs& in = params.in;
-    const auto ask = [&](const auto& tensor, auto... index) {
-      const int size = tensor.type == FloatType::kFloat32 ? 4 : 2;
-      const char* data = static_cast<const char*>(tensor.data);
-      if (data != nullptr) ptx::prefetch_to_l2(data + size * offset_of(tensor, batch, token, index...));
-    };
-    const int key = min(static_cast<int>(threadIdx.x % 32 * 8), in.key_size - 1);
-    ask(in.gates.g, head);
-    ask(in.gates.beta, head);
-    ask(in.k, head / in.group(), key);
-    ask(in.q, head / in.group(), key);
-    ask(in.v, head, min(first_value, in.value_size - 1));
   }
 
   struct Load {
@@ -182,7 +169,6 @@ struct Step {
     }
     Step step{params, static_cast<int>(warp / warps % in.value_heads),
               static_cast<int>(warp % warps * kWarpValues + threadIdx.x % 4 * 4)};
-    if (sequence.length > 0) step.prefetch(sequence.batch, sequence.begin);
     if (slot >= 0) step.transfer(params.initial_state, params.initial_runs, slot, Load{});
 #pragma unroll 1
     for (int64_t token = 0; token < sequence.length; ++token)
@@ -191,15 +177,18 @@ struct Step {
   }
 };
 
-#define SF_STEP_KERNEL(KEYS, BLOCKS)                                          \
-  extern "C" __global__ void __launch_bounds__(kStepThreads, BLOCKS)          \
-      sf_delta_rule_step_k##KEYS(const __grid_constant__ StepParams params) { \
-    Step<KEYS>::run(params);                                                  \
+#define SF_STEP_KERNEL(DTYPE, T, KEYS, BLOCKS)                                          \
+  extern "C" __global__ void __launch_bounds__(kStepThreads, BLOCKS)                    \
+      sf_delta_rule_step_##DTYPE##_k##KEYS(const __grid_constant__ StepParams params) { \
+    Step<T, KEYS>::run(params);                                                         \
   }
-SF_STEP_KERNEL(64, 4)
-SF_STEP_KERNEL(128, 3)
-// A state of 256 keys fills half the registers, and its kernel is not tuned.
+
+// A state of 256 keys fills half the registers, and its kernels are not tuned.
 // MAY_SPILL _k256
-SF_STEP_KERNEL(256, 2)
+#define SF_STEP_KERNELS(DTYPE, T) \
+  SF_STEP_KERNEL(DTYPE, T, 64, 3) SF_STEP_KERNEL(DTYPE, T, 128, 3) SF_STEP_KERNEL(DTYPE, T, 256, 2)
+SF_STEP_KERNELS(bf16, BFloat16)
+SF_STEP_KERNELS(f16, Float16)
+SF_STEP_KERNELS(f32, float)
 
 }  // namespace sf::cuda::delta_rule
