@@ -55,7 +55,7 @@ struct Sequences {
 
   // Each chunk has a slot in the workspace. A packed sequence leaves at most one unused.
   SF_HOST_DEVICE int64_t slots() const {
-    return bounds != nullptr ? length / kChunk + count : count * ceil_div(length, kChunk);
+    return bounds != nullptr && count > 0 ? length / kChunk + count : count * ceil_div(length, kChunk);
   }
 };
 
