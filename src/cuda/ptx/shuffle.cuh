@@ -3,14 +3,6 @@
 
 namespace sf::cuda::ptx {
 
-// threadIdx.x, read anew. What is worked out from it stays where it is written: the compiler would otherwise lift it
-// out of every loop, and hold registers for it through the ones that are short of them.
-__device__ __forceinline__ unsigned fresh_thread_index() {
-  unsigned index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 // One round of a scan, which uses the shuffle's own word on whether its source lane exists:
 // sum + factor * (the `value` of the lane `distance` below), or sum if there is no such lane.
 __device__ __forceinline__ float add_from_below(float sum, float factor, float value, int distance) {

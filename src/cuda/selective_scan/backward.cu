@@ -5,6 +5,7 @@
 // Sums over channels, dB and dC, go through the warp, the block, a chain of blocks and the reduce kernel, each in a
 // fixed order.
 #include "cuda/ptx/tf32.cuh"
+#include "cuda/ptx/warpgroup.cuh"
 #include "cuda/selective_scan/block.cuh"
 
 namespace sf::cuda::scan {

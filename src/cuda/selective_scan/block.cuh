@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/flags.cuh"
+#include "cuda/ptx/warpgroup.cuh"
 #include "cuda/selective_scan/recurrence.cuh"
 #include "cuda/selective_scan/tile.cuh"
 

@@ -6,7 +6,7 @@
 #include "cuda/common/chunk.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/prefetch.cuh"
-#include "cuda/ptx/shuffle.cuh"
+#include "cuda/ptx/warpgroup.cuh"
 #include "cuda/selective_scan/params.hpp"
 
 namespace sf::cuda::scan {
