@@ -168,6 +168,13 @@ std::vector<const Entry*>& Entry::all() {
 Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
   const Py_ssize_t expected = std::ssize(entry.fields) + 1;
   if (count != expected) raise(PyExc_TypeError, "%s: got %zd arguments, expected %zd", entry.name, count, expected);
+  static PyObject* const skip_name = interned("skip");
+  if (const Object skip = owned(PyObject_GetAttr(arguments[0], skip_name)); skip.get() != Py_None) {
+    const Object given = owned(PyTuple_New(count));
+    PyTuple_SetItem(given.get(), 0, owned(PyUnicode_FromString(entry.name)).release());
+    for (Py_ssize_t index = 1; index < count; ++index) PyTuple_SetItem(given.get(), index, Py_NewRef(arguments[index]));
+    return owned(PyObject_CallObject(skip.get(), given.get()));
+  }
   return Call(entry, arguments[0], arguments + 1).run();
 }
 

@@ -3,9 +3,9 @@
 import importlib
 import sys
 
-from seqfuse.frameworks.base import Array, Framework, Rule, wrong_type
+from seqfuse.frameworks.base import Array, Arrays, Framework, Operator, Rule, wrong_type
 
-__all__ = ["Array", "Framework", "Rule", "framework_of"]
+__all__ = ["Array", "Arrays", "Framework", "Operator", "Rule", "framework_of"]
 
 # A library, which is also the name of its module in this folder, and its array class.
 _LIBRARIES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
@@ -15,6 +15,13 @@ _by_type: dict[type, Framework] = {}
 
 def framework_of(array: Array, name: str) -> Framework:
     """The framework of an operator's first array, `name`. The binding holds the other arrays to the same one."""
+    loaded = sys.modules.get("torch")
+    if loaded is not None and loaded.compiler.is_dynamo_compiling():
+        # torch.compile carries out an import, where it would guard on the table below and replay its update.
+        from seqfuse.frameworks.torch import FRAMEWORK
+
+        FRAMEWORK.check(array, name)
+        return FRAMEWORK
     try:
         framework = _by_type[type(array)]
     except KeyError:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 from seqfuse._calls import report_copy
 
 Array: TypeAlias = Any  # a torch.Tensor, a numpy.ndarray, or anything else that speaks DLPack
+Arrays: TypeAlias = tuple[Array, ...]
 
 
 def wrong_type(value: object, name: str, expected: str) -> TypeError:
@@ -29,12 +30,42 @@ class Rule:
     backward: ClassVar[Callable[..., tuple[Array, ...]]]
 
 
+class Operator:
+    """An operator's passes, written once for eager calls, autograd and torch.ops.seqfuse.<name>. Call Framework.run.
+
+    The passes are static methods that allocate through `framework` and call the binding. They are their own shape
+    functions: run on fake tensors with a framework that the binding skips. So they may read shapes, which can be
+    symbols, but never values, and they return no argument and no view of one.
+    """
+
+    name: ClassVar[str]
+    arrays: ClassVar[str]  # in torch's schema language: "Tensor x, Tensor? bias, Tensor(a!) state"
+    options: ClassVar[str]  # likewise: "int mode, bool causal, float? scale, SymInt longest"
+    outputs: ClassVar[int] = 1
+    kept: ClassVar[int] = 0  # further results that only the backward pass reads
+    no_gradient: ClassVar[str] = ""  # in place of `backward`, the error that it would raise
+
+    # (framework, arrays, options, training) -> the outputs, then in training the kept results. Any may be None.
+    forward: ClassVar[Callable[..., Arrays]]
+
+    # (framework, saved, gradients, options, wanted) -> a gradient or None for each array; trailing ones may be left
+    # out. The gradient of an output that the loss did not use is None. `wanted` has a bool for each array.
+    backward: ClassVar[Callable[..., Arrays]]
+
+    @classmethod
+    def saved(cls, arrays: Arrays, results: Arrays) -> Arrays:
+        """What the backward pass reads."""
+        return () if cls.no_gradient else arrays + results[cls.outputs :]
+
+
 class Framework(abc.ABC):
     """One array library. The defaults suit a library with no autograd and no streams."""
 
     array_type: type
 
     # What the binding calls (python/bindings/entry.hpp).
+
+    skip: Callable[..., Array] | None = None  # if set, skip(entry point, *fields) takes the place of each call
 
     def is_plain(self, array: Array) -> bool:
         """Whether the binding may borrow `array` through DLPack's C exchange table, and skip export()."""
@@ -88,6 +119,10 @@ class Framework(abc.ABC):
     def autocast(self, *arrays: Array) -> tuple[Array, ...]:
         """The arrays in autocast's dtype if it is on. None and whatever else it does not apply to pass through."""
         return arrays
+
+    def run(self, operator: type[Operator], arrays: Arrays, options: tuple[Any, ...]) -> Arrays:
+        """The operator's outputs, under autograd or a compiler if the library has one at work."""
+        return operator.forward(self, arrays, options, False)
 
     def needs_grad(self, *arrays: Array) -> bool:
         """Whether autograd must see a call on these arguments, any of which may be None."""

@@ -5,16 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-from seqfuse.frameworks.base import Array, Framework, Rule
+from seqfuse.frameworks import torch_library
+from seqfuse.frameworks.base import Array, Arrays, Framework, Operator, Rule
+from seqfuse.frameworks.torch_autograd import FirstDerivative, differentiable
 
 _DTYPES: dict[str | None, torch.dtype | None] = {
     name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
 }
 _DTYPES[None] = None
 
-_appliers: dict[type[Rule], Callable[..., Any]] = {}
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+_appliers: dict[type, Callable[..., Any]] = {}
 
 
 def _any_tensor_requires_grad(*arrays: Array) -> bool:
@@ -73,11 +79,32 @@ class Torch(Framework):
 
     def will_write(self, array: Array, name: str) -> None:
         self.check(array, name)
-        if not array.is_inference():
+        if not self.is_traced(array) and not array.is_inference():
             torch.autograd.graph.increment_version(array)
 
     def autocast(self, *arrays: Array) -> tuple[Array, ...]:
-        return tuple(map(_autocast, arrays)) if torch._C._is_any_autocast_enabled() else arrays
+        if is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+            return tuple([_autocast(array) for array in arrays])
+        return arrays
+
+    def is_traced(self, array: Tensor) -> bool:
+        """Whether a compiler, a dispatch mode or a tensor subclass has to see calls on `array` as torch operators."""
+        return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or array.__torch_dispatch__ is not _NO_DISPATCH
+
+    def run(self, operator: type[Operator], arrays: Arrays, options: tuple[Any, ...]) -> Arrays:
+        if self.is_traced(arrays[0]):
+            return torch_library.call(operator, arrays, options)
+        if (is_grad_enabled() and _any_requires_grad(*arrays)) or forward_ad._current_level >= 0:
+            if _are_functorch_transforms_active():
+                raise NotImplementedError(
+                    f"{operator.name}: torch.func transforms are not supported; use torch.autograd"
+                )
+            if operator not in _appliers:
+                _appliers[operator] = differentiable(
+                    operator, self, operator.forward, getattr(operator, "backward", None)
+                )
+            return _appliers[operator](options, *arrays)  # type: ignore[no-any-return]
+        return operator.forward(self, arrays, options, False)
 
     def needs_grad(self, *arrays: Array) -> bool:
         if torch.is_grad_enabled() and _any_requires_grad(*arrays):
@@ -108,7 +135,7 @@ def _make_applier(rule: type[Rule]) -> Callable[..., Any]:
         saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return rule.backward(ctx, saved, *gradients)
-        guard: Any = _FirstDerivative
+        guard: Any = FirstDerivative
         return guard.apply(rule.name, lambda: rule.backward(ctx, saved, *gradients), *saved, *gradients)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -118,18 +145,12 @@ def _make_applier(rule: type[Rule]) -> Callable[..., Any]:
     return applier
 
 
-class _FirstDerivative(torch.autograd.Function):
-    """A backward pass under create_graph=True. Its results hang from all that they depend on, so that asking for a
-    second derivative raises, where detached results would count as constants."""
+class _Shapes(Torch):
+    """Runs an operator's pass on fake tensors, for the shapes of its results."""
 
-    @staticmethod
-    def forward(ctx: Any, name: str, compute: Callable[[], Any], *dependencies: Tensor | None) -> Any:
-        ctx.operator = name
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise NotImplementedError(f"{ctx.operator}: double backward is not supported")
+    def skip(self, entry: str, *fields: Any) -> Array:  # type: ignore[override]
+        return None
 
 
 FRAMEWORK = Torch()
+torch_library.register_all(FRAMEWORK, _Shapes())

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from seqfuse import _native
-from seqfuse.frameworks import Array, Framework, Rule, framework_of
+from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
 
 IDENTITY, SILU = 0, 1  # sf_conv_activation
 
@@ -73,17 +73,12 @@ def causal_conv1d_update(
     code = _activation_code(activation)
     framework = framework_of(x, "x")
     framework.will_write(state, "state")
-    if framework.needs_grad(x, state, weight, bias):
-        return framework.apply(_Update, x, state, weight, bias, (framework, state_indices, cache_seqlens, code))
-    return _update(x, state, weight, bias, framework, state_indices, cache_seqlens, code)
+    return framework.run(_Update, (x, state, weight, bias, state_indices, cache_seqlens), (code,))[0]
 
 
 def causal_conv1d_call(framework: Framework, inputs: Inputs, activation: int, with_final_state: bool) -> Any:
     """causal_conv1d without autocast."""
-    if framework.needs_grad(*inputs[:4]):
-        results = framework.apply(_CausalConv1d, *inputs, (framework, activation, with_final_state))
-    else:
-        results = causal_conv1d_forward(framework, inputs, activation, with_final_state)
+    results = framework.run(_CausalConv1d, inputs, (activation, with_final_state))
     return results if with_final_state else results[0]
 
 
@@ -131,41 +126,32 @@ def _empty_state(framework: Framework, out: Array, weight: Array, cu_seqlens: Ar
     return framework.empty(out, (boundaries - 1, channels, width - 1)) if min(boundaries, width) > 0 else None
 
 
-def _update(x: Array, state: Array, weight: Array, bias: Array, framework: Framework, *options: Any) -> Array:
-    state_indices, cache_seqlens, activation = options
-    out = framework.empty_like(x)
-    _native.causal_conv1d_update(framework, x, state, weight, bias, state_indices, cache_seqlens, out, activation)
-    return out
-
-
-class _CausalConv1d(Rule):
+class _CausalConv1d(Operator):
     name = "causal_conv1d"
+    arrays = "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? cu_seqlens, Tensor? seq_idx"
+    options = "int activation, bool with_final_state"
+    outputs = 2
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Array, Array]:
-        inputs = arguments[:-1]
-        framework, activation, with_final_state = ctx.call = arguments[-1]
-        results = causal_conv1d_forward(framework, inputs, activation, with_final_state)
-        ctx.save_for_backward(*inputs)
-        return results
+    def forward(framework: Framework, arrays: Arrays, options: tuple[int, bool], training: bool) -> Arrays:
+        return causal_conv1d_forward(framework, arrays, *options)
 
     @staticmethod
-    def backward(ctx: Any, saved: Inputs, dout: Array, dfinal_state: Array) -> tuple[Array, ...]:
-        framework, activation, _ = ctx.call
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: tuple[int, bool], _: Any) -> Arrays:
+        dout, dfinal_state = gradients
         if dout is None:
             dout = framework.empty_like(saved[0]).zero_()
-        return *causal_conv1d_backward(framework, saved, activation, dout, dfinal_state), None, None, None
+        return causal_conv1d_backward(framework, saved, options[0], dout, dfinal_state)
 
 
-class _Update(Rule):
-    """Lets a model decode with autograd on, and refuses a backward pass that would otherwise miss this path."""
-
+class _Update(Operator):
     name = "causal_conv1d_update"
+    arrays = "Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? state_indices, Tensor? cache_seqlens"
+    options = "int activation"
+    no_gradient = "causal_conv1d_update has no gradient; causal_conv1d with an initial_state has"
 
     @staticmethod
-    def forward(ctx: Any, x: Array, state: Array, weight: Array, bias: Array, call: tuple[Any, ...]) -> Array:
-        return _update(x, state, weight, bias, *call)
-
-    @staticmethod
-    def backward(ctx: Any, saved: Inputs, dout: Array) -> tuple[Array, ...]:
-        raise NotImplementedError("causal_conv1d_update has no gradient; causal_conv1d with an initial_state has")
+    def forward(framework: Framework, arrays: Arrays, options: tuple[int], training: bool) -> Arrays:
+        out = framework.empty_like(arrays[0])
+        _native.causal_conv1d_update(framework, *arrays, out, *options)
+        return (out,)
