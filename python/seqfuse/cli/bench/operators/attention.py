@@ -61,6 +61,7 @@ OPERATOR = Operator(
     shape={"batch": 1, "seq": 2048, "kv_seq": None, "heads": 8, "kv_heads": None, "dim": 64, "causal": False},
     inputs=_inputs,
     ours=_ours,
+    reference=lambda case, q, k, v: functools.partial(reference, q, k, v, causal=case["causal"]),
     peers={
         "flash-attn-3": functools.partial(_flash_attn, "flash_attn_interface"),
         "flash-attn-2": functools.partial(_flash_attn, "flash_attn"),

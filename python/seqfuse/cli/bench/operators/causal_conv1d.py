@@ -38,6 +38,8 @@ OPERATOR = Operator(
     shape={"batch": 1, "channels": 4096, "seq": 2048, "width": 4, "channel_last": False},
     inputs=_inputs,
     ours=_ours,
+    reference=_torch,
     peers={"causal-conv1d": _causal_conv1d, "torch-conv1d": _torch},
+    unfused="torch-conv1d",
     bound="bytes",
 )

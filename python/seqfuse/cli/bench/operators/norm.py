@@ -1,6 +1,7 @@
 """The fused norm, beside mamba_ssm's and PyTorch's own with the sum and the gate as separate steps."""
 
 import functools
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 import seqfuse
 from seqfuse.cli.bench.operators import Case, Operator, Run, import_peer, require_gpu
+from seqfuse.reference import norm as reference
 
 _EPS = 1e-5
 
@@ -24,9 +26,9 @@ def _residual_and_gate(case: Case, rest: tuple[Tensor, ...]) -> tuple[Tensor | N
     return rest[0] if case["residual"] else None, rest[-1] if case["gate"] else None
 
 
-def _ours(case: Case, x: Tensor, weight: Tensor, *rest: Tensor) -> Run:
+def _call(module: ModuleType, case: Case, x: Tensor, weight: Tensor, *rest: Tensor) -> Run:
     residual, gate = _residual_and_gate(case, rest)
-    norm = seqfuse.layer_norm if case["centred"] else seqfuse.rms_norm
+    norm = module.layer_norm if case["centred"] else module.rms_norm
     return lambda: norm(x, weight, eps=_EPS, residual=residual, gate=gate, return_sum=True)[0]
 
 
@@ -57,7 +59,8 @@ def _mamba_ssm(case: Case, x: Tensor, weight: Tensor, *rest: Tensor) -> Run:
 OPERATOR = Operator(
     shape={"rows": 4096, "features": 2048, "centred": False, "residual": False, "gate": False},
     inputs=_inputs,
-    ours=_ours,
+    ours=functools.partial(_call, seqfuse),
+    reference=functools.partial(_call, reference),
     peers={"mamba-ssm": _mamba_ssm, "torch": _torch},
     bound="bytes",
 )

@@ -67,6 +67,7 @@ OPERATOR = Operator(
     shape={"batch": 1, "channels": 1536, "seq": 512, "state": 16, "channel_last": False},
     inputs=_inputs,
     ours=_ours,
+    reference=lambda case, *inputs: _with_keywords(reference, inputs),
     peers={"mamba-ssm": _mamba_ssm, "transformers": _transformers, "torch-loop": _torch_loop},
     bound="bytes",
 )

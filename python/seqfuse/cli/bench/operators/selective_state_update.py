@@ -41,6 +41,7 @@ OPERATOR = Operator(
     shape={"batch": 8, "channels": 5120, "state": 16, "heads": None},
     inputs=_inputs,
     ours=functools.partial(_with_our_names, seqfuse.selective_state_update),
+    reference=functools.partial(_with_our_names, reference),
     peers={"mamba-ssm": _mamba_ssm, "torch-unfused": functools.partial(_with_our_names, reference)},
     bound="bytes",
     step=True,

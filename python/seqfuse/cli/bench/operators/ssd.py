@@ -9,6 +9,7 @@ from torch import Tensor
 
 import seqfuse
 from seqfuse.cli.bench.operators import Case, Operator, Run, import_peer, require_gpu
+from seqfuse.reference.ssd import ssd as reference
 
 
 def _inputs(case: Case) -> tuple[Tensor, ...]:
@@ -43,6 +44,7 @@ OPERATOR = Operator(
     shape={"batch": 1, "seq": 1024, "heads": 16, "dim": 64, "state": 128, "groups": 1},
     inputs=_inputs,
     ours=lambda case, *inputs: _with_keywords(seqfuse.ssd, inputs),
+    reference=lambda case, *inputs: _with_keywords(reference, inputs),
     peers={"mamba-ssm": _mamba_ssm, "transformers": _transformers},
     bound="bytes",
 )
