@@ -1,1 +1,1 @@
-"""What mamba_ssm's layers need of its utilities."""
+"""Generation, and the loading of checkpoints."""
