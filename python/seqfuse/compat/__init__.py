@@ -6,22 +6,10 @@ imported under that name, so it reaches its own submodules by relative imports a
 
 import pkgutil
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+
+from seqfuse.compat import _imports
 
 __all__ = ["disable", "enable", "names"]
-
-_served: set[str] = set()
-
-
-class _Finder:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, __path__) if name in _served else None
-
-
-_FINDER = _Finder()
 
 
 def names() -> list[str]:
@@ -38,17 +26,15 @@ def enable(*packages: str) -> None:
     for name in packages or known:
         if name not in known:
             raise ValueError(f"packages: got {name!r}, expected any of {', '.join(known)}")
-        if name not in _served and sys.modules.get(name) is not None:
+        module = sys.modules.get(name)
+        if name not in _imports.served and module is not None and not _imports.is_ours(module):
             raise RuntimeError(f"{name} is already imported: call seqfuse.compat.enable() before importing it")
-    _served.update(packages or known)
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    _imports.served.update(packages or known)
+    _imports.add_finder()
 
 
 def disable() -> None:
     """Undoes enable() for later imports. What has been imported keeps working."""
-    for name in [name for name in sys.modules if name.partition(".")[0] in _served]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in _imports.served]:
         del sys.modules[name]
-    _served.clear()
-    if _FINDER in sys.meta_path:
-        sys.meta_path.remove(_FINDER)
+    _imports.served.clear()
