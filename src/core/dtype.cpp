@@ -7,6 +7,8 @@
 namespace sf {
 namespace {
 
+constexpr uint8_t kBoolCode = 6;  // kDLBool, which older DLPack headers lack
+
 struct Entry {
   DLDataType dlpack;
   const char* short_name;
@@ -14,8 +16,8 @@ struct Entry {
 
 // In the order of DType.
 constexpr Entry kEntries[] = {
-    {{kDLFloat, 32, 1}, "f32"},   {{kDLFloat, 16, 1}, "f16"}, {{kDLBfloat, 16, 1}, "bf16"},
-    {{kDLComplex, 64, 1}, "c64"}, {{kDLInt, 32, 1}, "i32"},   {{kDLInt, 64, 1}, "i64"},
+    {{kDLFloat, 32, 1}, "f32"}, {{kDLFloat, 16, 1}, "f16"}, {{kDLBfloat, 16, 1}, "bf16"}, {{kDLComplex, 64, 1}, "c64"},
+    {{kDLInt, 32, 1}, "i32"},   {{kDLInt, 64, 1}, "i64"},   {{kBoolCode, 8, 1}, "bool"},
 };
 
 const Entry& entry(DType dtype) { return kEntries[static_cast<size_t>(dtype)]; }
@@ -39,7 +41,6 @@ void append(std::string& text, DType dtype) { text += describe(entry(dtype).dlpa
 std::string describe(DLDataType dtype) {
   // By DLDataTypeCode. Codes past bool are the 8-, 6- and 4-bit floats.
   constexpr const char* kKinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
-  constexpr int kBoolCode = 6;
   if (dtype.code == kBoolCode) return "bool";
   const std::string scalar = concat(dtype.code < kBoolCode ? kKinds[dtype.code] : "float", dtype.bits);
   return dtype.lanes == 1 ? scalar : concat(scalar, "x", dtype.lanes);

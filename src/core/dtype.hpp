@@ -9,7 +9,7 @@
 
 namespace sf {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kComplex64, kInt32, kInt64 };
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kComplex64, kInt32, kInt64, kBool };
 
 int64_t size_of(DType dtype);
 

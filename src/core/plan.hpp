@@ -21,6 +21,7 @@ struct Scratch {
 // Each back end's plan derives from this and adds its tile choices.
 struct Plan {
   std::string kernel;
+  const char* reason = "";  // why a slower kernel than the device's best was chosen, if one was
   size_t workspace_bytes = 0;
   int64_t checkpoint_elements = 0;  // floats that a forward pass leaves for its backward pass
 

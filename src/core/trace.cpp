@@ -13,8 +13,9 @@ Setting& trace_setting() {
 
 void trace_call(const char* op, DeviceId device, const Plan& plan, double flops, double bytes) {
   if (trace_setting().index() == 0) return;
-  const std::string line = concat("seqfuse: ", op, " device=", device, " kernel=", plan.kernel, " flops=", flops,
-                                  " bytes=", bytes, " workspace=", plan.workspace_bytes, "\n");
+  const std::string line =
+      concat("seqfuse: ", op, " device=", device, " kernel=", plan.kernel, " flops=", flops, " bytes=", bytes,
+             " workspace=", plan.workspace_bytes, *plan.reason != 0 ? " reason=" : "", plan.reason, "\n");
   std::fputs(line.c_str(), stderr);
 }
 

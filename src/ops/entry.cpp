@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <string_view>
 
 #include "core/expect.hpp"
 
@@ -67,8 +68,10 @@ void write_plan(const Plan& plan, double flops, double bytes, sf_plan* target) {
                  .workspace_bytes = padded_workspace(plan),
                  .flops = flops,
                  .bytes = bytes,
-                 .checkpoint_elements = plan.checkpoint_elements};
+                 .checkpoint_elements = plan.checkpoint_elements,
+                 .reason = {}};
   plan.kernel.copy(result.kernel, sizeof result.kernel - 1);
+  std::string_view(plan.reason).copy(result.reason, sizeof result.reason - 1);
   std::memcpy(target, &result, std::min(result.struct_size, sizeof result));
 }
 

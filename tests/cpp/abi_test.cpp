@@ -134,11 +134,11 @@ TEST_F(Abi, NeedsExactlyThePlannedWorkspace) {
 TEST_F(Abi, NamesTheArgumentAndTheExpectedForm) {
   int64_t narrow[] = {2, 5, 2, 4};
   int64_t three_heads[] = {2, 5, 3, 8};
-  int64_t wide[] = {2, 3, 4, 257};
+  int64_t wide[] = {2, 3, 4, 513};
   int64_t negative[] = {2, -3, 4, 8};
   expect_refused(args.q, [](DLTensor& t) { t.ndim = 3; }, "q: got shape (2, 3, 4), expected (batch, queries, heads, ");
   expect_refused(args.q, [&](DLTensor& t) { t.shape = negative; }, "q: got shape (2, -3, 4, 8), expected sizes that");
-  expect_refused(args.q, [&](DLTensor& t) { t.shape = wide; }, "q: got head size 257, expected 1 to", SF_UNSUPPORTED);
+  expect_refused(args.q, [&](DLTensor& t) { t.shape = wide; }, "q: got head size 513, expected 1 to", SF_UNSUPPORTED);
   expect_refused(args.k, [&](DLTensor& t) { t.shape = narrow; }, "k: got shape (2, 5, 2, 4), expected (batch=2, keys");
   expect_refused(args.k, [&](DLTensor& t) { t.shape = three_heads; }, "k: got 3 heads, expected a divisor of q's 4");
   expect_refused(args.q, [](DLTensor& t) { t.dtype = seqfuse::kInt32; }, "q: got dtype int32, expected bfloat16, ");
@@ -203,7 +203,7 @@ TEST_F(Abi, TheWrapperRunsAndThrows) {
   } catch (const seqfuse::Error& error) {
     EXPECT_EQ(error.status(), SF_INVALID_ARGUMENT);
     EXPECT_EQ(error.argument(), "v");
-    EXPECT_THAT(error.what(), HasSubstr("expected (2, 5, 2, 8) like k"));
+    EXPECT_THAT(error.what(), HasSubstr("expected (batch=2, keys=5, kv_heads=2, value_size)"));
   }
 }
 

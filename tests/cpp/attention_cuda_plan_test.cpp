@@ -10,7 +10,7 @@
 #include "cuda/attention/plan.hpp"
 #include "cuda/tile/layout.hpp"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 namespace {
 
 using testing::EndsWith;
@@ -44,15 +44,18 @@ Problem make(const Sizes& s) {
   p.k = p.v = dense("k", s.batch, s.keys, s.kv_heads, s.head_size);
   std::tie(p.batch, p.queries, p.keys, p.heads, p.kv_heads, p.head_size, p.causal) =
       std::tie(s.batch, s.queries, s.keys, s.heads, s.kv_heads, s.head_size, s.causal);
+  p.sequences = s.batch;
+  p.value_size = s.head_size;
+  p.window_right = s.causal ? 0 : -1;
   return p;
 }
 
-ForwardPlan forward(const Sizes& sizes) { return plan(make<AttentionForward>(sizes), kH100); }
+ForwardPlan forward(const Sizes& sizes) { return hopper::plan(make<AttentionForward>(sizes), kH100); }
 
 BackwardPlan backward(const Sizes& sizes, bool deterministic = false) {
   auto problem = make<AttentionBackward>(sizes);
   problem.deterministic = deterministic;
-  return plan(problem, kH100);
+  return hopper::plan(problem, kH100);
 }
 
 // Seeded, with an L2 small enough to make several sections.
@@ -80,7 +83,7 @@ bool sees(const Sizes& s, int64_t query, int64_t key) {
 TEST(AttentionCudaPlan, QueryTilesCoverEachRowOnceAndMeetJustTheKeysItSees) {
   for_random_problems([](const Sizes& sizes, const Device& device) {
     const auto problem = make<AttentionForward>(sizes);
-    const Schedule schedule = plan(problem, device).pass.schedule;
+    const Schedule schedule = hopper::plan(problem, device).pass.schedule;
     std::set<std::tuple<int, int, int>> seen;
     for (int index = 0; index < schedule.tiles; ++index) {
       const Work work = query_tile<128, 128>(shape_of(problem), schedule, index);
@@ -98,7 +101,7 @@ TEST(AttentionCudaPlan, QueryTilesCoverEachRowOnceAndMeetJustTheKeysItSees) {
 TEST(AttentionCudaPlan, KeyTilesCoverEachKeyOnceAndMeetJustTheQueriesThatSeeIt) {
   for_random_problems([](const Sizes& sizes, const Device& device) {
     const auto problem = make<AttentionBackward>(sizes);
-    const BackwardPlan chosen = plan(problem, device);
+    const BackwardPlan chosen = hopper::plan(problem, device);
     ASSERT_THAT(chosen.kernel, EndsWith("64x128"));
     std::set<std::tuple<int, int, int>> seen;
     for (int index = 0; index < chosen.keys.schedule.tiles; ++index) {
@@ -117,7 +120,7 @@ TEST(AttentionCudaPlan, CausalTilesEndTogether) {
   for (const int64_t length : {1024, 3000, 4096, 16384}) {
     const auto problem = make<AttentionForward>(
         {.batch = 16384 / length, .queries = length, .heads = 16, .head_size = 128, .causal = true});
-    const Pass pass = plan(problem, kH100).pass;
+    const Pass pass = hopper::plan(problem, kH100).pass;
     ASSERT_TRUE(pass.claims);
     std::vector<int> busy(pass.shape.blocks);
     for (int index = 0; index < pass.schedule.tiles; ++index) {
@@ -151,10 +154,8 @@ TEST(AttentionCudaPlan, WorkspacePasses32Bits) {
 }
 
 TEST(AttentionCudaPlan, RefusesWhatItHasNoKernelFor) {
-  const auto on_ampere = [] { plan(make<AttentionForward>({}), Device{.arch = 86}); };
-  EXPECT_THAT(on_ampere, ThrowsMessage<Error>(HasSubstr("compute capability 8.6, expected 9.0")));
-  EXPECT_THAT([] { forward({.head_size = 20}); }, ThrowsMessage<Error>(HasSubstr("q: got head size 20")));
-  EXPECT_THAT([] { forward({.keys = kMaxLength}); }, ThrowsMessage<Error>(HasSubstr("k: got length 536870912")));
+  const auto too_long = [] { cuda::plan(make<AttentionForward>({.keys = kMaxLength}), kH100); };
+  EXPECT_THAT(too_long, ThrowsMessage<Error>(HasSubstr("k: got length 536870912")));
 }
 
 TEST(TileLayout, SwizzleIsOneToOneAndFreeOfBankConflicts) {
@@ -174,4 +175,4 @@ TEST(TileLayout, SwizzleIsOneToOneAndFreeOfBankConflicts) {
 }
 
 }  // namespace
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

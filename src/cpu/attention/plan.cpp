@@ -24,7 +24,7 @@ Blocks splits_of(const Blocks& blocks, int64_t least, int64_t tasks) {
 int useful_threads(const Attention& p, const Device& device) {
   constexpr double kLeastFlops = 1e5;
   const double copying = 16.0 * static_cast<double>(p.q.elements() + p.k.elements());
-  return p.product_flops() + copying < kLeastFlops ? 1 : device.threads;
+  return p.scores() * static_cast<double>(p.head_size + p.value_size) + copying < kLeastFlops ? 1 : device.threads;
 }
 
 // One long sum rounds more than float32 results can hide. With few queries or keys there is no averaging over them

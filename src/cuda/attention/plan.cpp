@@ -1,208 +1,70 @@
 #include "cuda/attention/plan.hpp"
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 #include "core/error.hpp"
-#include "core/expect.hpp"
-#include "cuda/attention/params.hpp"
-#include "cuda/driver/tensor_map.hpp"
-#include "cuda/tile/layout.hpp"
+#include "cuda/attention/rows.hpp"
 
 namespace sf::cuda {
 namespace attention {
 namespace {
 
-template <class Config>
-struct Variant : Config {
-  const char* name;
-};
-
-#define SF_ROW(NAME, ...) {{__VA_ARGS__}, #NAME},
-constexpr Variant<QueryConfig> kForwardVariants[] = {SF_FORWARD_VARIANTS(SF_ROW)};
-constexpr Variant<QueryConfig> kQueryVariants[] = {SF_QUERY_VARIANTS(SF_ROW)};
-constexpr Variant<KeyConfig> kKeyVariants[] = {SF_KEY_VARIANTS(SF_ROW) SF_WIDE_KEY_VARIANTS(SF_ROW)};
-#undef SF_ROW
-
-constexpr int kHopper = 90;
-constexpr int kGroupThreads = 128;
-constexpr int64_t kMaxTiles = int64_t{1} << 30;
-
-int padded_head_size(const Attention& p) { return p.head_size <= 64 ? 64 : p.head_size <= 128 ? 128 : 256; }
-
-bool has_scores(const Attention& p) { return p.batch > 0 && p.queries > 0 && p.keys > 0; }
-
-void expect_supported(const Attention& p, const Device& device) {
-  if (device.arch != kHopper) {
-    unsupported("q", "got a GPU of compute capability ", device.arch / 10, ".", device.arch % 10,
-                ", expected 9.0 (Hopper): attention has no kernel for other GPUs yet");
-  }
-  if (device.portable)
-    unsupported("q", "got cuda_path \"portable\", expected \"auto\": attention has no portable kernel yet");
-  if (p.q.dtype == DType::kFloat32) unsupported("q", "got dtype float32, expected bfloat16 or float16 on a GPU");
-  if (p.head_size % 8 != 0) unsupported("q", "got head size ", p.head_size, ", expected a multiple of 8 on a GPU");
-  for (const Tensor* tensor : {&p.q, &p.k}) {
-    const int64_t length = tensor->shape[1];
-    if (length >= kMaxLength) unsupported(tensor->name, "got length ", length, ", expected under 2^29 on a GPU");
-    if (p.batch * p.heads >= kMaxTiles / std::max<int64_t>(ceil_div(length, kMmaRows), 1)) {
-      unsupported(tensor->name, "got ", p.batch * p.heads, " heads in all of length ", length,
+void expect_countable(const Attention& p) {
+  constexpr int64_t kTileRows = 64;
+  constexpr int64_t kMaxTiles = int64_t{1} << 30;
+  for (const auto& [name, length] : {std::pair("q", p.queries), std::pair("k", p.keys)}) {
+    if (length >= kMaxLength) unsupported(name, "got length ", length, ", expected under 2^29 on a GPU");
+    if (p.batch * p.heads >= kMaxTiles / std::max<int64_t>(ceil_div(length, kTileRows), 1)) {
+      unsupported(name, "got ", p.batch * p.heads, " heads in all of length ", length,
                   ", expected under 2^30 tiles of 64 rows on a GPU");
     }
   }
-  for (const Tensor* input : {&p.q, &p.k, &p.v}) expect_mappable(*input);
-  expect_contiguous_along(p.out, 3, 16);
-}
-
-// What a pass works through.
-struct Tiling {
-  int64_t heads;  // per batch item
-  int64_t tiles_per_head;
-  int64_t streamed_bytes;  // what each tile of a head reads again, and should find in L2
-  int64_t sharing = 1;     // consecutive heads that stream the same bytes
-  int warpgroups = 2;      // for the maths
-};
-
-void schedule(Pass& pass, const Attention& p, const Tiling& tiling, const Device& device) {
-  // Each half of L2 keeps its own copy of what its multiprocessors read, and other data pass through as well.
-  // The last section may take four times as much: there, blocks that end unevenly cost more than some misses.
-  constexpr int kL2Parts = 6;
-  constexpr int kClosingL2Parts = 4;
-  constexpr int64_t kClosingTilesPerBlock = 4;
-  const int64_t all_heads = p.batch * tiling.heads;
-  const int64_t tiles = all_heads * tiling.tiles_per_head;
-  const int64_t blocks = std::min<int64_t>(tiles, device.multiprocessors);
-
-  // Equal tiles simply go head by head.
-  int64_t section_heads = 1;
-  int64_t closing_heads = 1;
-  if (p.causal) {
-    const auto heads_in = [&](int64_t bytes) {
-      return std::min(std::max<int64_t>(bytes / tiling.streamed_bytes, 1) * tiling.sharing, all_heads);
-    };
-    section_heads = heads_in(device.l2_bytes / kL2Parts);
-    closing_heads = std::min(ceil_div(kClosingTilesPerBlock * blocks, tiling.tiles_per_head),
-                             heads_in(device.l2_bytes / kL2Parts * kClosingL2Parts));
+  if (p.sequences * p.heads >= kMaxTiles) {
+    unsupported("q", "got ", p.sequences * p.heads, " heads in all sequences, expected under 2^30 on a GPU");
   }
-  pass.schedule = {.claimed = nullptr,
-                   .tiles = static_cast<int32_t>(tiles),
-                   .tiles_per_head = static_cast<int32_t>(tiling.tiles_per_head),
-                   .heads = static_cast<int32_t>(tiling.heads),
-                   .section_heads = static_cast<int32_t>(section_heads),
-                   .last_section = static_cast<int32_t>((all_heads - closing_heads) / section_heads * section_heads)};
-  pass.claims = p.causal && tiles > blocks;
-  pass.shape = {.blocks = blocks,
-                .threads = (1 + tiling.warpgroups) * kGroupThreads,
-                .shared_bytes = kSharedBytes,
-                .overlaps_prior = true};
+  if (p.k.shape[0] >= kMaxTiles) unsupported("k", "got ", p.k.shape[0], " items, expected under 2^30 on a GPU");
 }
 
-std::string kernel_name(const char* stem, const Attention& p, const char* variant) {
-  return concat("sf_attention_", stem, "_sm90_", short_name(p.q.dtype), "_", variant);
+// What keeps a call off the tuned kernels, or null.
+const char* needs_plain(const Attention& p) {
+  if (p.q.dtype == DType::kFloat32) return "float32 runs on the untuned kernels; bfloat16 and float16 are faster";
+  if (std::max(p.head_size, p.value_size) > 256) return "a head or value size over 256 runs on the untuned kernels";
+  if (p.head_size % 8 != 0 || p.value_size % 8 != 0) {
+    return "a head or value size that is no multiple of 8 runs on the untuned kernels; pad it with zeros";
+  }
+  return nullptr;
 }
 
-// Taller tiles run faster, but pad more rows, waste more of a diagonal and leave more multiprocessors idle.
-double estimated_cost(const QueryConfig& variant, const Attention& p, const Device& device) {
-  const int64_t rounds = ceil_div(p.batch * p.heads * ceil_div(p.queries, variant.queries), device.multiprocessors);
-  const int64_t keys = p.keys + (p.causal ? variant.queries : 0);
-  return static_cast<double>(rounds * variant.queries * variant.cost_per_row) * static_cast<double>(keys);
+template <class Result, class Family>
+Result chosen(Family&& family, const char* reason = nullptr) {
+  Result result{static_cast<const Plan&>(family), std::forward<Family>(family)};
+  if (reason != nullptr) result.reason = reason;
+  return result;
 }
 
-const Variant<QueryConfig>& choose(std::span<const Variant<QueryConfig>> variants, const Attention& p,
-                                   const Device& device) {
-  return *std::ranges::min_element(variants, {}, [&](const QueryConfig& variant) {
-    return std::pair(variant.head_size != padded_head_size(p), estimated_cost(variant, p, device));
-  });
-}
-
-const Variant<KeyConfig>& choose_key_variant(const AttentionBackward& p) {
-  const double keys_per_query = p.product_flops() / static_cast<double>(2 * p.q.elements());
-  return *std::ranges::find_if(kKeyVariants, [&](const KeyConfig& variant) {
-    return variant.head_size == padded_head_size(p) && keys_per_query >= variant.pays_from &&
-           !(variant.sums_dq && p.deterministic);
-  });
-}
-
-Pass query_pass(const char* stem, const Variant<QueryConfig>& variant, const Attention& p, const Device& device) {
-  Pass pass{.image = concat("attention/", stem, "_sm90"),
-            .kernel = kernel_name(stem, p, variant.name),
-            .query_box = kMmaRows,
-            .key_box = variant.keys};
-  schedule(pass, p,
-           {.heads = p.heads,
-            .tiles_per_head = ceil_div(p.queries, variant.queries),
-            .streamed_bytes = 2 * p.keys * p.head_size * size_of(p.k.dtype),
-            .sharing = p.group(),
-            .warpgroups = variant.queries / kMmaRows},
-           device);
-  return pass;
-}
-
-Pass key_pass(const Variant<KeyConfig>& variant, const Attention& p, const Device& device) {
-  Pass pass{.image = variant.head_size > 128 ? "attention/backward_wide_keys_sm90" : "attention/backward_keys_sm90",
-            .kernel = kernel_name("backward_keys", p, variant.name),
-            .query_box = variant.queries,
-            .key_box = variant.keys};
-  const int64_t element_bytes = 2 * size_of(p.q.dtype) + (variant.sums_dq ? size_of(DType::kFloat32) : 0);
-  schedule(pass, p,
-           {.heads = p.kv_heads,
-            .tiles_per_head = ceil_div(p.keys, variant.keys),
-            .streamed_bytes = p.group() * p.queries * p.head_size * element_bytes},
-           device);
-  return pass;
+template <class Result, class Problem>
+Result choose(const Problem& p, const Device& device) {
+  expect_countable(p);
+  if (const char* reason = needs_plain(p)) return chosen<Result>(plain::plan(p, device), reason);
+  if constexpr (std::is_same_v<Problem, AttentionForward>) {
+    if (decode::takes(p, device)) return chosen<Result>(decode::plan(p, device));
+  }
+  if (device.portable) return chosen<Result>(portable::plan(p, device), "the cuda_path setting is \"portable\"");
+  if (!device.hopper_path()) return chosen<Result>(portable::plan(p, device));
+  if (const char* reason = hopper::refusal(p)) return chosen<Result>(portable::plan(p, device), reason);
+  return chosen<Result>(hopper::plan(p, device));
 }
 
 }  // namespace
-
-Shape shape_of(const Attention& p) {
-  return {.queries = static_cast<int32_t>(p.queries),
-          .keys = static_cast<int32_t>(p.keys),
-          .heads = static_cast<int32_t>(p.heads),
-          .group = static_cast<int32_t>(p.group()),
-          .head_size = static_cast<int32_t>(p.head_size),
-          .diagonal = p.causal ? static_cast<int32_t>(p.keys - p.queries) : Shape::kNoDiagonal};
-}
-
 }  // namespace attention
 
-attention::ForwardPlan plan(const AttentionForward& p, const Device& device) {
-  using namespace attention;
-  expect_supported(p, device);
-  ForwardPlan result;
-  result.kernel = kFillKernel;
-  if (!has_scores(p)) return result;
-
-  result.pass = query_pass("forward", choose(kForwardVariants, p, device), p, device);
-  result.kernel = result.pass.kernel;
-  if (result.pass.claims) result.counter = result.reserve<int32_t>(1);
-  return result;
+attention::ForwardChoice plan(const AttentionForward& problem, const Device& device) {
+  return attention::choose<attention::ForwardChoice>(problem, device);
 }
 
-attention::BackwardPlan plan(const AttentionBackward& p, const Device& device) {
-  using namespace attention;
-  expect_supported(p, device);
-  expect_mappable(p.dout);
-  for (const Tensor* output : {&p.dq, &p.dk, &p.dv}) expect_contiguous_along(*output, 3, 16);
-  BackwardPlan result;
-  result.kernel = kFillKernel;
-  if (!has_scores(p)) return result;
-
-  const auto& keys = choose_key_variant(p);
-  result.keys = key_pass(keys, p, device);
-  result.kernel = result.keys.kernel;
-  result.padded_queries = static_cast<int>(round_up(p.queries, keys.queries));
-  const int64_t rows = p.batch * p.heads * result.padded_queries;
-  result.counters = result.reserve<int32_t>(kScheduleCounters);
-  result.log2_sum = result.reserve<float>(rows);
-  result.delta = result.reserve<float>(rows);
-  if (keys.sums_dq) {
-    result.dq_width = keys.head_size;
-    result.piece_queries = keys.piece_queries();
-    result.dq = result.reserve<float>(rows * keys.head_size);
-  } else {
-    result.queries = query_pass("backward_queries", choose(kQueryVariants, p, device), p, device);
-  }
-  return result;
+attention::BackwardChoice plan(const AttentionBackward& problem, const Device& device) {
+  return attention::choose<attention::BackwardChoice>(problem, device);
 }
 
 }  // namespace sf::cuda

@@ -1,59 +1,41 @@
-// Attention on Hopper: which kernels run, on what grid and in which order of tiles.
+// Attention on a GPU: which family of kernels takes a call.
+//
+//     decode    few query rows over many keys
+//     hopper    wgmma and the copy engine, for the common options
+//     portable  mma.sync, for any GPU and every option
+//     plain     float32, and the sizes that the others do not take
 #pragma once
 
-#include <string>
+#include <variant>
 
 #include "core/plan.hpp"
-#include "cuda/attention/geometry.hpp"
-#include "cuda/attention/variants.hpp"
+#include "cuda/attention/decode/plan.hpp"
+#include "cuda/attention/hopper/plan.hpp"
+#include "cuda/attention/plain/plan.hpp"
+#include "cuda/attention/portable/plan.hpp"
 #include "cuda/driver/device.hpp"
-#include "cuda/driver/stream.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace sf::cuda {
 namespace attention {
 
-// One launch of a persistent kernel.
-struct Pass {
-  std::string image;  // empty: the plan has no such pass
-  std::string kernel;
-  int query_box = 0;  // the rows of one load of q or dout
-  int key_box = 0;    // and of k or v
-  LaunchShape shape;
-  Schedule schedule{};  // without its counter
-  bool claims = false;  // tiles differ in length, so blocks claim them from a counter
-
-  explicit operator bool() const { return !image.empty(); }
+template <class... Family>
+struct Choice : Plan {
+  std::variant<Family...> family;
 };
 
-// With no pass, a length is zero and the results are only filled in.
-struct ForwardPlan : Plan {
-  Pass pass;
-  Scratch<int32_t> counter;
-};
-
-struct BackwardPlan : Plan {
-  Pass keys;     // dk and dv, and dq too if there is no pass over queries
-  Pass queries;  // dq
-  int padded_queries = 0;
-  int dq_width = 0;
-  int piece_queries = 0;
-  Scratch<int32_t> counters;
-  Scratch<float> log2_sum, delta, dq;
-};
-
-Shape shape_of(const Attention& problem);
-
-inline constexpr const char* kFillKernel = "sf_attention_fill_sm90";
+using ForwardChoice = Choice<decode::ForwardPlan, hopper::ForwardPlan, portable::ForwardPlan, plain::ForwardPlan>;
+using BackwardChoice = Choice<hopper::BackwardPlan, portable::BackwardPlan, plain::BackwardPlan>;
 
 }  // namespace attention
 
-attention::ForwardPlan plan(const AttentionForward& problem, const Device& device);
-attention::BackwardPlan plan(const AttentionBackward& problem, const Device& device);
+attention::ForwardChoice plan(const AttentionForward& problem, const Device& device);
+attention::BackwardChoice plan(const AttentionBackward& problem, const Device& device);
 
-void launch(const AttentionForward& problem, const attention::ForwardPlan& plan, const Device& device,
-            const Resources& resources);
-void launch(const AttentionBackward& problem, const attention::BackwardPlan& plan, const Device& device,
-            const Resources& resources);
+template <class Problem, class... Family>
+void launch(const Problem& problem, const attention::Choice<Family...>& choice, const Device& device,
+            const Resources& resources) {
+  std::visit([&](const auto& chosen) { launch(problem, chosen, device, resources); }, choice.family);
+}
 
 }  // namespace sf::cuda

@@ -16,7 +16,6 @@ using namespace conv;
 
 constexpr std::string_view kStatesImage = "causal_conv1d/states";
 constexpr int kWarp = 32;
-constexpr int kOldestArch = 80;
 
 // Channel-first: the most vectors that a thread takes for one load of its filter, and the least worth leaving a warp
 // partly idle for.
@@ -30,12 +29,6 @@ int taps_for(const Conv& p) { return p.width <= kFewTaps ? kFewTaps : kManyTaps;
 
 std::string kernel_name(const Conv& p, std::string_view job) {
   return concat("sf_causal_conv1d_", job, "_", short_name(p.x.dtype), "_w", taps_for(p));
-}
-
-void expect_supported(const Device& device) {
-  if (device.arch >= kOldestArch) return;
-  unsupported("x", "got a GPU of compute capability ", device.arch / 10, ".", device.arch % 10,
-              ", expected 8.0 or newer");
 }
 
 int log2_ceil(int64_t value) { return std::countr_zero(std::bit_ceil(static_cast<uint64_t>(value))); }
@@ -130,7 +123,6 @@ ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& do
 
 // The layout of `result`, which is out or dx, picks the kernel: scattered stores cost more than scattered loads.
 ConvPlan plan_pass(const Conv& p, const Tensor& result, const Tensor& dout, const Device& device) {
-  expect_supported(device);
   expect_contiguous_along(p.seq_idx, 1);
   const bool channel_first = p.length > 1 && result.strides[2] == 1;
   return (channel_first ? plan_channel_first : plan_channel_last)(p, result, dout, device);
@@ -170,10 +162,7 @@ ConvPlan plan(const ConvBackward& problem, const Device& device) {
   return plan;
 }
 
-Plan plan(const ConvUpdate& problem, const Device& device) {
-  expect_supported(device);
-  return {.kernel = kernel_name(problem, "update")};
-}
+Plan plan(const ConvUpdate& problem, const Device& /*device*/) { return {.kernel = kernel_name(problem, "update")}; }
 
 void launch(const ConvForward& p, const ConvPlan& plan, const Device& device, const Resources& resources) {
   const Stream stream(device, resources.stream);

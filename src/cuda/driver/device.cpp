@@ -10,6 +10,8 @@
 namespace sf::cuda {
 namespace {
 
+constexpr int kOldestArch = 80;
+
 // CUdevice_attribute.
 enum Attribute : uint8_t { kMultiprocessors = 16, kL2Bytes = 38, kMajor = 75, kMinor = 76, kSharedBytesOptIn = 97 };
 
@@ -58,6 +60,9 @@ const Device& device(int index) {
   static const std::vector<Device> portable_devices = as_portable(devices);
   if (index < 0 || index >= std::ssize(devices)) {
     invalid("", "got tensors on cuda:", index, ", expected one of this machine's ", devices.size(), " GPUs");
+  }
+  if (const int arch = devices[index].arch; arch < kOldestArch) {
+    unsupported("", "got a GPU of compute capability ", arch / 10, ".", arch % 10, ", expected 8.0 (Ampere) or newer");
   }
   return (path_setting().index() == 0 ? devices : portable_devices)[index];
 }

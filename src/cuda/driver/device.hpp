@@ -18,7 +18,7 @@ struct Device {
   bool hopper_path() const { return arch == 90 && !portable; }
 };
 
-// Loads the driver at first use. Throws if this build has no GPU kernels or there is no such GPU.
+// Loads the driver at first use. Throws if this build has no GPU kernels, or the GPU is missing or too old for them.
 const Device& device(int index);
 
 // "portable" makes any GPU look like a consumer card: no wgmma, and 99 KB of shared memory.

@@ -1,119 +1,89 @@
+// What a checked call amounts to: its cost, and the plain structs that kernels read.
 #include "ops/attention/problem.hpp"
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
-
-#include "core/error.hpp"
-#include "core/expect.hpp"
+#include <cstdint>
 
 namespace sf {
 namespace {
 
-// Reads tensors in the caller's layout, so that errors show the caller's shapes, and hands them on in ours.
-class Layout {
- public:
-  explicit Layout(int64_t layout) : heads_first_(layout == SF_LAYOUT_BHSD) {
-    if (layout != SF_LAYOUT_BSHD && layout != SF_LAYOUT_BHSD) {
-      invalid("layout", "got ", layout, ", expected SF_LAYOUT_BSHD or SF_LAYOUT_BHSD");
-    }
-  }
-
-  Tensor read(const DLTensor* source, const char* name, Axis batch, Axis length, Axis heads, Axis head_size) const {
-    const Tensor tensor = view_floats(source, name);
-    expect_shape(tensor, {batch, heads_first_ ? heads : length, heads_first_ ? length : heads, head_size});
-    return exchange(tensor);
-  }
-
-  Tensor read_like(const DLTensor* source, const char* name, const Tensor& model) const {
-    const Tensor tensor = view_floats(source, name);
-    expect_like(tensor, exchange(model));
-    return exchange(tensor);
-  }
-
- private:
-  static Tensor view_floats(const DLTensor* source, const char* name) {
-    return view(source, name, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-  }
-
-  Tensor exchange(const Tensor& tensor) const { return heads_first_ ? tensor.transposed(1, 2) : tensor; }
-
-  bool heads_first_;
-};
-
-template <class Args>
-float checked_scale(const Args& args, int64_t head_size) {
-  if (args.has_scale == 0) return static_cast<float>(1 / std::sqrt(static_cast<double>(head_size)));
-  if (!(args.scale >= 0 && args.scale <= std::numeric_limits<float>::max() / 2)) {
-    invalid("scale", "got ", args.scale, ", expected a finite float32 that is not negative");
-  }
-  return static_cast<float>(args.scale);
+IndexTable table_of(const Tensor& tensor) {
+  if (tensor.elements() == 0) return {};
+  return {.data = tensor.data,
+          .strides = {tensor.strides[0], tensor.strides[1]},
+          .is_int64 = tensor.dtype == DType::kInt64 ? 1 : 0};
 }
 
-template <class Args>
-void check_shared(const Args& args, const Layout& layout, Attention& p) {
-  p.q = layout.read(args.q, "q", {"batch"}, {"queries"}, {"heads"}, {"head_size"});
-  p.batch = p.q.shape[0];
-  p.queries = p.q.shape[1];
-  p.heads = p.q.shape[2];
-  p.head_size = p.q.shape[3];
-  if (p.heads == 0) invalid("q", "got 0 heads, expected at least 1");
-  if (p.head_size == 0) invalid("q", "got head size 0, expected 1 to ", kMaxAttentionHeadSize);
-  if (p.head_size > kMaxAttentionHeadSize) {
-    unsupported("q", "got head size ", p.head_size, ", expected 1 to ", kMaxAttentionHeadSize);
-  }
-
-  p.k = layout.read(args.k, "k", {"batch", p.batch}, {"keys"}, {"kv_heads"}, {"head_size", p.head_size});
-  expect_device_of(p.k, p.q);
-  expect_dtype_of(p.k, p.q);
-  p.keys = p.k.shape[1];
-  p.kv_heads = p.k.shape[2];
-  if (p.kv_heads == 0 || p.heads % p.kv_heads != 0) {
-    invalid("k", "got ", p.kv_heads, " heads, expected a divisor of q's ", p.heads);
-  }
-
-  p.v = layout.read_like(args.v, "v", p.k);
-  p.out = layout.read_like(args.out, "out", p.q);
-  p.lse = optional_view(args.lse, "lse", {DType::kFloat32});
-  expect_device_of(p.lse, p.q);
-  expect_shape(p.lse, {{"batch", p.batch}, {"heads", p.heads}, {"queries", p.queries}});
-  p.scale = checked_scale(args, p.head_size);
-  p.causal = args.causal != 0;
+// The pairs (i, j) of a rows x columns matrix with j <= i + diagonal.
+double pairs_up_to(int64_t diagonal, int64_t rows, int64_t columns) {
+  const auto triangle = [](int64_t side) {
+    return side > 0 ? static_cast<double>(side) * static_cast<double>(side + 1) / 2 : 0.0;
+  };
+  return triangle(rows + diagonal) - triangle(diagonal) - triangle(rows + diagonal - columns) +
+         triangle(diagonal - columns);
 }
 
 }  // namespace
 
-double Attention::product_flops() const {
-  const auto rows = static_cast<double>(causal ? std::min(queries, keys) : queries);
-  const double hidden = causal ? rows * (rows - 1) / 2 : 0;
-  const double scores = rows * static_cast<double>(keys) - hidden;
-  return 2 * scores * static_cast<double>(batch * heads * head_size);
+double Attention::scores() const {
+  const int64_t n = typical_queries();
+  const int64_t m = typical_keys();
+  const auto bound = [&](int64_t side) {
+    const int64_t most = chunk > 0 ? chunk / 2 : std::max(n, m);  // a chunk reaches half its size, on average
+    return side < 0 ? most : std::min(side, most);
+  };
+  const int64_t diagonal = top_left ? 0 : m - n;
+  const double each =
+      pairs_up_to(diagonal + bound(window_right), n, m) - pairs_up_to(diagonal - bound(window_left) - 1, n, m);
+  return each * static_cast<double>(sequences * heads);
 }
 
-AttentionForward AttentionForward::check(const sf_attention_forward_args& args) {
-  AttentionForward p;
-  check_shared(args, Layout(args.layout), p);
-  expect_writable(p.out);
-  expect_writable(p.lse);
-  return p;
+double Attention::input_bytes() const {
+  const int64_t key_rows = cu_seqlens_k ? keys : sequences * keys;
+  const int64_t key_bytes = key_rows * kv_heads * (head_size + value_size) * size_of(k.dtype);
+  return static_cast<double>(q.bytes() + key_bytes + mask.bytes() + bias.bytes());
 }
 
-double AttentionForward::bytes() const { return static_cast<double>(2 * q.bytes() + 2 * k.bytes() + lse.bytes()); }
-
-AttentionBackward AttentionBackward::check(const sf_attention_backward_args& args) {
-  AttentionBackward p;
-  const Layout layout(args.layout);
-  check_shared(args, layout, p);
-  if (!p.lse) invalid("lse", "got nothing, expected the tensor that the forward call wrote");
-  p.dout = layout.read_like(args.dout, "dout", p.out);
-  p.dq = layout.read_like(args.dq, "dq", p.q);
-  p.dk = layout.read_like(args.dk, "dk", p.k);
-  p.dv = layout.read_like(args.dv, "dv", p.v);
-  for (const Tensor* output : {&p.dq, &p.dk, &p.dv}) expect_writable(*output);
-  p.deterministic = args.deterministic != 0;
-  return p;
+template <class Int>
+Reach<Int> Attention::reach() const {
+  const int64_t longest = std::max(queries, keys);
+  return {.left = static_cast<Int>(window_left < 0 ? longest : window_left),
+          .right = static_cast<Int>(window_right < 0 ? longest : window_right),
+          .chunk = static_cast<Int>(chunk),
+          .top_left = top_left ? 1 : 0};
 }
 
-double AttentionBackward::bytes() const { return static_cast<double>(4 * q.bytes() + 4 * k.bytes() + lse.bytes()); }
+template <class Int>
+Sequences<Int> Attention::placement() const {
+  return {.queries = {.bounds = table_of(cu_seqlens_q),
+                      .starts = {},
+                      .ends = table_of(query_lengths),
+                      .items = {},
+                      .batch = static_cast<Int>(batch),
+                      .rows = static_cast<Int>(queries)},
+          .keys = {.bounds = table_of(cu_seqlens_k),
+                   .starts = table_of(key_starts),
+                   .ends = table_of(key_lengths),
+                   .items = table_of(cache_rows),
+                   .batch = static_cast<Int>(k.shape[0]),
+                   .rows = static_cast<Int>(keys)},
+          .pages = {.table = table_of(page_table),
+                    .size = static_cast<Int>(k.shape[1]),
+                    .count = static_cast<Int>(k.shape[0])},
+          .count = static_cast<Int>(sequences)};
+}
+
+template Reach<int32_t> Attention::reach() const;
+template Reach<int64_t> Attention::reach() const;
+template Sequences<int32_t> Attention::placement() const;
+template Sequences<int64_t> Attention::placement() const;
+
+Dropout Attention::dropout() const {
+  if (dropout_share == 0) return {.seed = nullptr, .threshold = 0, .gain = 1};
+  return {.seed = dropout_seed.at<const int64_t>(),
+          .threshold = static_cast<uint32_t>(std::ldexp(dropout_share, 32)),
+          .gain = static_cast<float>(1 / (1 - dropout_share))};
+}
 
 }  // namespace sf

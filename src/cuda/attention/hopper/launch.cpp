@@ -2,19 +2,14 @@
 #include <numbers>
 
 #include "core/text.hpp"
-#include "cuda/attention/params.hpp"
-#include "cuda/attention/plan.hpp"
+#include "cuda/attention/hopper/params.hpp"
+#include "cuda/attention/hopper/plan.hpp"
 #include "cuda/driver/tensor_map.hpp"
 
-namespace sf::cuda {
-namespace attention {
+namespace sf::cuda::attention::hopper {
 namespace {
 
-constexpr const char* kRowImage = "attention/rows_sm90";
-
-Rows rows_of(const Tensor& tensor) { return {tensor.data, tensor.strides[0], tensor.strides[1], tensor.strides[2]}; }
-
-Rows rows_of_lse(const Tensor& lse) { return rows_of(lse.transposed(1, 2)); }
+constexpr const char* kRowImage = "attention/hopper/rows_sm90";
 
 // Never zero, which would turn a masked score of -inf into NaN.
 float log2_scale(const Attention& p) { return std::max(p.scale * std::numbers::log2e_v<float>, 1e-30F); }
@@ -57,11 +52,8 @@ void run_backward_pass(const Stream& stream, const AttentionBackward& p, const P
 }
 
 }  // namespace
-}  // namespace attention
 
-void launch(const AttentionForward& p, const attention::ForwardPlan& plan, const Device& device,
-            const Resources& resources) {
-  using namespace attention;
+void launch(const AttentionForward& p, const ForwardPlan& plan, const Device& device, const Resources& resources) {
   const Stream stream(device, resources.stream);
   const Pass& pass = plan.pass;
   if (!pass) {
@@ -80,9 +72,7 @@ void launch(const AttentionForward& p, const attention::ForwardPlan& plan, const
   stream.launch(pass.image, pass.kernel, pass.shape, params);
 }
 
-void launch(const AttentionBackward& p, const attention::BackwardPlan& plan, const Device& device,
-            const Resources& resources) {
-  using namespace attention;
+void launch(const AttentionBackward& p, const BackwardPlan& plan, const Device& device, const Resources& resources) {
   const Stream stream(device, resources.stream);
   if (!plan.keys) {
     for (const Tensor* gradient : {&p.dq, &p.dk, &p.dv}) fill(stream, *gradient);
@@ -117,4 +107,4 @@ void launch(const AttentionBackward& p, const attention::BackwardPlan& plan, con
                             .scale = p.scale});
 }
 
-}  // namespace sf::cuda
+}  // namespace sf::cuda::attention::hopper

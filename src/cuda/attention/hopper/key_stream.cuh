@@ -3,11 +3,11 @@
 // register operands of dV += P^T dO and dK += dS^T Q.
 #pragma once
 
-#include "cuda/attention/block.cuh"
-#include "cuda/attention/params.hpp"
-#include "cuda/attention/scores.cuh"
+#include "cuda/attention/hopper/block.cuh"
+#include "cuda/attention/hopper/params.hpp"
+#include "cuda/attention/hopper/scores.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 inline constexpr int kKeyGroups = 2;
 inline constexpr int kQueryStages = 2;
@@ -115,4 +115,4 @@ struct KeyStream {
   }
 };
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

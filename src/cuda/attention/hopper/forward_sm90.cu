@@ -3,13 +3,13 @@
 // Each maths warpgroup owns 64 queries. A step starts two products, the scores of one key block and the weighted
 // values of the block before, and does the softmax of the first while the second runs. Steps carry on across tiles:
 // a tile's last values go with the next tile's first scores.
-#include "cuda/attention/block.cuh"
-#include "cuda/attention/output.cuh"
-#include "cuda/attention/params.hpp"
-#include "cuda/attention/scores.cuh"
+#include "cuda/attention/hopper/block.cuh"
+#include "cuda/attention/hopper/output.cuh"
+#include "cuda/attention/hopper/params.hpp"
+#include "cuda/attention/hopper/scores.cuh"
 #include "cuda/tile/product.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 template <HalfWidth T, QueryConfig C>
 struct Forward {
@@ -168,4 +168,4 @@ struct Forward {
 #define SF_VARIANT(...) SF_DEFINE_KERNELS(forward, Forward, ForwardParams, QueryConfig, __VA_ARGS__)
 SF_FORWARD_VARIANTS(SF_VARIANT)
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

@@ -2,7 +2,7 @@
 // head size and its tile, as queries x keys. Smaller heads run on the next size up: the copy engine pads with zeros.
 #pragma once
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 // All that Hopper allows. Only one block fits a multiprocessor's registers, so each asks for it.
 inline constexpr int kSharedBytes = 227 * 1024;
@@ -29,7 +29,7 @@ struct KeyConfig {
   constexpr int piece_queries() const { return head_size == 64 ? queries / 2 : queries; }
 };
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper
 
 // clang-format off
 #define SF_FORWARD_VARIANTS(X)                                                                   \

@@ -1,11 +1,11 @@
 // What happens to a tile of scores between two products: the mask, and the softmax.
 #pragma once
 
-#include "cuda/attention/geometry.hpp"
+#include "cuda/attention/hopper/geometry.hpp"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/register_tile.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 // Sets hidden scores to -inf, in a tile whose rows are queries. Most tiles have none, and pay one branch.
 template <int kKeys>
@@ -119,4 +119,4 @@ class OnlineSoftmax {
   float correction_[2];
 };
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

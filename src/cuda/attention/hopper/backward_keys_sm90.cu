@@ -4,11 +4,11 @@
 // memory, each forms half of dQ^T = K^T dS^T, and the copy engine adds that to a float32 sum in global memory.
 #include <type_traits>
 
-#include "cuda/attention/key_stream.cuh"
-#include "cuda/attention/output.cuh"
+#include "cuda/attention/hopper/key_stream.cuh"
+#include "cuda/attention/hopper/output.cuh"
 #include "cuda/tile/product.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 template <HalfWidth T, KeyConfig C>
 struct BackwardKeys {
@@ -124,4 +124,4 @@ struct BackwardKeys {
 #define SF_VARIANT(...) SF_DEFINE_KERNELS(backward_keys, BackwardKeys, BackwardParams, KeyConfig, __VA_ARGS__)
 SF_KEY_VARIANTS(SF_VARIANT)
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

@@ -5,11 +5,9 @@
 #include <cstdint>
 
 #include "core/integer.hpp"
+#include "cuda/attention/rows.hpp"
 
-namespace sf::cuda::attention {
-
-// Lengths stay under this, so that sums of two fit an int.
-inline constexpr int64_t kMaxLength = int64_t{1} << 29;
+namespace sf::cuda::attention::hopper {
 
 struct Shape {
   int32_t queries;
@@ -77,4 +75,4 @@ SF_HOST_DEVICE Work key_tile(const Shape& shape, const Schedule& schedule, uint3
   return work;
 }
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

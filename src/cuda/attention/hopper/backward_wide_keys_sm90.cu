@@ -3,11 +3,11 @@
 // The two share 64 keys and divide the products instead. The first forms P^T, hands it over and sums dV; the second
 // forms dP^T, turns it into dS^T and sums dK. That staggers them, so each one's arithmetic runs under the other's
 // products.
-#include "cuda/attention/key_stream.cuh"
-#include "cuda/attention/output.cuh"
+#include "cuda/attention/hopper/key_stream.cuh"
+#include "cuda/attention/hopper/output.cuh"
 #include "cuda/tile/product.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 template <HalfWidth T, KeyConfig C>
 struct BackwardWideKeys {
@@ -111,4 +111,4 @@ struct BackwardWideKeys {
 #define SF_VARIANT(...) SF_DEFINE_KERNELS(backward_keys, BackwardWideKeys, BackwardParams, KeyConfig, __VA_ARGS__)
 SF_WIDE_KEY_VARIANTS(SF_VARIANT)
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

@@ -1,10 +1,10 @@
 // Writes a warpgroup's 64 rows of a result.
 #pragma once
 
-#include "cuda/attention/params.hpp"
+#include "cuda/attention/hopper/params.hpp"
 #include "cuda/tile/store.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 // The tile is rows `first` onward of work's head, times a factor for each of the thread's two rows. Rows outside
 // [0, length) and columns from head_size are left out. Going straight from registers needs no shared memory, which
@@ -21,4 +21,4 @@ __device__ __forceinline__ void store_tile(const Rows& target, const Work& work,
   }
 }
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

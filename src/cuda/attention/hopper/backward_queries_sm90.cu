@@ -1,13 +1,13 @@
 // dq on Hopper, without atomics: a block owns a tile of queries and runs over the keys, as the forward pass does.
 //
 //     P = exp(S - lse)      dS = P (dO V^T - delta)      dQ += dS K
-#include "cuda/attention/block.cuh"
-#include "cuda/attention/output.cuh"
-#include "cuda/attention/params.hpp"
-#include "cuda/attention/scores.cuh"
+#include "cuda/attention/hopper/block.cuh"
+#include "cuda/attention/hopper/output.cuh"
+#include "cuda/attention/hopper/params.hpp"
+#include "cuda/attention/hopper/scores.cuh"
 #include "cuda/tile/product.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 template <HalfWidth T, QueryConfig C>
 struct BackwardQueries {
@@ -121,4 +121,4 @@ struct BackwardQueries {
 #define SF_VARIANT(...) SF_DEFINE_KERNELS(backward_queries, BackwardQueries, BackwardParams, QueryConfig, __VA_ARGS__)
 SF_QUERY_VARIANTS(SF_VARIANT)
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

@@ -4,23 +4,10 @@
 #include <cstdint>
 
 #include "core/integer.hpp"
-#include "cuda/attention/geometry.hpp"
+#include "cuda/attention/hopper/geometry.hpp"
 #include "cuda/driver/tensor_map.hpp"
 
-namespace sf::cuda::attention {
-
-// A (batch, length, heads, ...) tensor that threads address themselves. Strides are in elements.
-struct Rows {
-  void* data;
-  int64_t batch_stride;
-  int64_t row_stride;
-  int64_t head_stride;
-
-  template <class T>
-  SF_HOST_DEVICE T* at(int64_t batch, int64_t row, int64_t head) const {
-    return static_cast<T*>(data) + batch * batch_stride + row * row_stride + head * head_stride;
-  }
-};
+namespace sf::cuda::attention::hopper {
 
 struct ForwardParams {
   TensorMap q, k, v;
@@ -80,4 +67,4 @@ struct FillParams {
 
 static_assert(sizeof(ForwardParams) == 512 && sizeof(BackwardParams) == 704);
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

@@ -1,9 +1,9 @@
 // The small, bandwidth-bound kernels around attention's main ones.
-#include "cuda/attention/params.hpp"
+#include "cuda/attention/hopper/params.hpp"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/store.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 template <HalfWidth T>
 __device__ __forceinline__ float dot(uint4 a, uint4 b) {
@@ -143,4 +143,4 @@ extern "C" __global__ void sf_attention_fill_sm90(const __grid_constant__ FillPa
   if (params.lse.data != nullptr) *params.lse.at<float>(batch, row, head) = -kInfinity;
 }
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper

@@ -2,13 +2,13 @@
 // Its first warpgroup loads, with one thread for each stream of data; the others do the maths.
 #pragma once
 
-#include "cuda/attention/geometry.hpp"
-#include "cuda/attention/variants.hpp"
+#include "cuda/attention/hopper/geometry.hpp"
+#include "cuda/attention/hopper/variants.hpp"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/channel.cuh"
 #include "cuda/tile/shared_tile.cuh"
 
-namespace sf::cuda::attention {
+namespace sf::cuda::attention::hopper {
 
 // Tells the block which tiles it has. The loader that is last to be done with a tile leads, and claims the next.
 class WorkQueue {
@@ -84,7 +84,7 @@ __device__ __forceinline__ void run_block(const Params& params) {
   }
 }
 
-}  // namespace sf::cuda::attention
+}  // namespace sf::cuda::attention::hopper
 
 #define SF_DEFINE_KERNEL(NAME, PARAMS, ...)                                                       \
   extern "C" __global__ void __launch_bounds__((1 + __VA_ARGS__::kGroups) * kWarpgroupThreads, 1) \
