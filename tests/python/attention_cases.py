@@ -7,19 +7,47 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import assert_within_bound, run_with_gradients, widen
+from helpers import Backend, assert_within_bound, run_with_gradients, widen
 from seqfuse.reference.attention import attention as reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 HEAD_SIZES = [64, 128, 256]
-TILES = {"cuda": [64, 80, 128, 192], "cpu": [6, 12, 16, 48, 64, 128, 256]}
+TILES = {"cuda": [32, 64, 80, 128, 192], "cpu": [6, 12, 16, 48, 64, 128, 256]}
 
 
-def require_kernel(device, dtype=torch.bfloat16):
-    if device == "cuda" and dtype == torch.float32:
-        pytest.skip("float32 is for the CPU")
-    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("attention needs a Hopper GPU")
+# The GPU as the library would use it, and with the kernels and shared memory of one that is not Hopper.
+GPU_PATHS = ["cuda", "portable"]
+
+
+def paths(*names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] if name in GPU_PATHS else []) for name in names]
+
+
+def _on_path(name):
+    on_gpu = name in GPU_PATHS
+    settings = {"portable": {"cuda_path": name}, "cuda": {}, "cpu": {}}.get(name, {"cpu_isa": name})
+    with seqfuse.override_settings(**settings):
+        yield Backend(name, "cuda" if on_gpu else "cpu")
+    if on_gpu:
+        torch.cuda.synchronize()  # a fault in a kernel fails the test that launched it
+
+
+@pytest.fixture(params=paths(*seqfuse.cpu_isas(), *GPU_PATHS))
+def backend(request):
+    """conftest's fixture with both GPU paths. A module that assigns it to this name has it in that one's place."""
+    yield from _on_path(request.param)
+
+
+@pytest.fixture(params=paths("cpu", *GPU_PATHS))
+def device(request):
+    """Likewise."""
+    for each in _on_path(request.param):
+        yield each.device
+
+
+@pytest.fixture(params=paths(*GPU_PATHS))
+def gpu_path(request):
+    yield from _on_path(request.param)
 
 
 def dtype_name(value):
@@ -41,7 +69,6 @@ class Problem:
 
     def tensors(self):
         """q, k, v and dout, as (batch, length, heads, head_size). Small ones have the same values on every device."""
-        require_kernel(self.device, self.dtype)
         like_q = (self.batch, self.queries, self.heads, self.head_size)
         like_k = (self.batch, self.keys, self.kv_heads, self.head_size)
         source = self.device if torch.Size(like_q).numel() + torch.Size(like_k).numel() > 1 << 21 else "cpu"

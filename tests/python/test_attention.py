@@ -7,11 +7,13 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import attention_cases
 import seqfuse
 from attention_cases import DTYPES, HEAD_SIZES, TILES, Problem, check_all, dtype_name, reference
 from helpers import assert_same_bits, assert_within_bound, widen
 
 pytestmark = pytest.mark.usefixtures("poison")
+backend, device, gpu_path = attention_cases.backend, attention_cases.device, attention_cases.gpu_path
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 each_head_size = pytest.mark.parametrize("head_size", HEAD_SIZES)
@@ -42,7 +44,7 @@ def test_lengths_around_every_tile(backend, dtype, head_size, causal):
     lengths = sorted({1, 2, *(tile + step for tile in TILES[backend.device] for step in (-1, 0, 1))})
     third = len(lengths) // 3
     pairs = [*zip(lengths, lengths, strict=True), *zip(lengths, lengths[third:] + lengths[:third], strict=True)]
-    if not backend.is_cuda:  # the dtype changes only how CPU tiles are loaded and stored, so dtypes share the work
+    if not backend.is_cuda or dtype == torch.float32:  # there the dtype changes only loads and stores: share the work
         pairs = pairs[(DTYPES.index(dtype) + HEAD_SIZES.index(head_size) + causal) % 3 :: 3]
     check_all(Problem(*pair, head_size, dtype, backend.device, batch_for(*pair), causal=causal) for pair in pairs)
 
@@ -138,11 +140,10 @@ def test_float32_gradients_of_one_query_carry_the_rounding_of_lse(isa):
         assert_within_bound(value, exact[name], plain[name], name, floor=floor)
 
 
-@pytest.mark.gpu
 @each_head_size
 @each_mask
 @pytest.mark.parametrize("deterministic", [False, True], ids=["any-order", "deterministic"])
-def test_more_tiles_than_multiprocessors(head_size, causal, deterministic):
+def test_more_tiles_than_multiprocessors(gpu_path, head_size, causal, deterministic):
     heads = torch.cuda.get_device_properties(0).multi_processor_count // 10 * 2
     common = {"head_size": head_size, "device": "cuda", "causal": causal}
     problems = [

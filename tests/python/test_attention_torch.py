@@ -194,7 +194,7 @@ class TestErrors:
             ("q", lambda q: q.double(), "got dtype float64, expected bfloat16, float16 or float32"),
             ("q", lambda q: q.int(), "got dtype int32, expected bfloat16, float16 or float32"),
             ("q", lambda q: q[:, :, :0], "got 0 heads, expected at least 1"),
-            ("q", lambda q: q[..., :0], "got head size 0, expected 1 to 256"),
+            ("q", lambda q: q[..., :0], "got head size 0, expected 1 to 512"),
             (
                 "k",
                 lambda k: k[None],
@@ -204,7 +204,11 @@ class TestErrors:
             ("k", lambda k: k[..., :32], r"got shape \(2, 11, 2, 32\), expected .*head_size=64"),
             ("k", lambda k: k.half(), "got dtype float16, expected bfloat16 like q"),
             ("k", lambda k: k.repeat(1, 1, 2, 1), "got 4 heads, expected a divisor of q's 2"),
-            ("v", lambda v: v[:, :5], r"got shape \(2, 5, 2, 64\), expected \(2, 11, 2, 64\) like k"),
+            (
+                "v",
+                lambda v: v[:, :5],
+                r"got shape \(2, 5, 2, 64\), expected \(batch=2, keys=11, kv_heads=2, value_size\)",
+            ),
             ("v", lambda v: v.float(), "got dtype float32, expected bfloat16 like k"),
             ("v", lambda v: v.to("meta"), "got device meta, expected cpu or cuda"),
             ("v", lambda v: None, "got nothing, expected a tensor"),
@@ -236,9 +240,9 @@ class TestErrors:
         with pytest.raises(error, match=f"^{name}: got .*, expected "):
             seqfuse.attention(*leaves(), **{name: value})
 
-    def test_a_head_size_over_256(self, device):
-        with pytest.raises(NotImplementedError, match="^q: got head size 512, expected 1 to 256"):
-            seqfuse.attention(*Problem(2, 33, 512, device=device).tensors()[:3])
+    def test_a_head_size_over_512(self, device):
+        with pytest.raises(NotImplementedError, match="^q: got head size 520, expected 1 to 512"):
+            seqfuse.attention(*Problem(2, 33, 520, device=device).tensors()[:3])
 
     @pytest.mark.gpu
     def test_mixed_devices(self):
@@ -247,10 +251,3 @@ class TestErrors:
             seqfuse.attention(q, k.cpu(), v)
         with pytest.raises(ValueError, match="^v: got device cuda:0, expected cpu like k"):
             seqfuse.attention(q.cpu(), k.cpu(), v)
-
-    @pytest.mark.gpu
-    def test_what_the_gpu_has_no_kernel_for(self):
-        with pytest.raises(NotImplementedError, match="^q: .*float32"):
-            seqfuse.attention(*(each.float() for each in leaves("cuda")))
-        with pytest.raises(NotImplementedError, match="^q: .*head size 20"):
-            seqfuse.attention(*(each[..., :20].contiguous() for each in leaves("cuda")))

@@ -6,7 +6,8 @@ import torch
 import seqfuse
 from attention_cases import DTYPES, Problem, check_all, dtype_name
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison")]
+not_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison"), pytest.mark.skipif(not_hopper, reason="needs Hopper")]
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
 each_mask = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])

@@ -62,7 +62,7 @@ class TestNumPy:
         q, k, v = (each.numpy() for each in tensors)
         out = numpy.broadcast_to(numpy.zeros_like(q), q.shape)
         with pytest.raises(ValueError, match="^out: got a read-only array"):
-            _native.attention_forward(framework_of(q, "q"), q, k, v, out, *[None] * 5)
+            _native.attention_forward(framework_of(q, "q"), q, k, v, out, *[None] * 26)
         assert not out.any()
 
     @pytest.mark.parametrize("dtype", [">f4", "O", "f8"])
@@ -99,7 +99,7 @@ class TestTorch:
     def test_a_lazy_view_is_never_written(self, tensors):
         out = torch._neg_view(torch.zeros_like(tensors[0]))
         with pytest.raises(ValueError, match="^out: got a lazily negated"):
-            _native.attention_forward(framework_of(out, "q"), *tensors, out, *[None] * 5)
+            _native.attention_forward(framework_of(out, "q"), *tensors, out, *[None] * 26)
 
     @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
     @pytest.mark.parametrize("name", "qv")

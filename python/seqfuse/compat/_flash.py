@@ -1,13 +1,49 @@
-"""What the FlashAttention 2 and 3 adapters share."""
+"""What the FlashAttention 2 and 3 adapters share: their packed layouts, as seqfuse.attention's."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from seqfuse.compat._options import not_built
+from seqfuse.frameworks import Array, Arrays
+from seqfuse.frameworks.base import wrong_type
+from seqfuse.ops._head_padding import needs_padding, padded_attention
+from seqfuse.ops.attention import stacked_attention
 
 
-def is_causal(causal: bool, window_size: Sequence[int]) -> bool:
-    """Whether `causal` and `window_size` together are the causal mask. Any window but that or none raises."""
-    left, right = window_size
-    if left >= 0 or (right > 0 and not causal):
-        raise not_built("window_size", window_size, "(-1, -1) or (-1, 0)")
-    return bool(causal or right == 0)
+def attend_to_stack(stack: Array, q: Array, kv_heads: int, **options: Any) -> Arrays:
+    """stacked_attention, for any head size."""
+    if needs_padding(stack):
+        first, k, v = stack.split((stack.shape[2] - 2 * kv_heads, kv_heads, kv_heads), dim=2)
+        return tuple(padded_attention(first if q is None else q, k, v, return_lse=True, **options))
+    return stacked_attention(stack, q, kv_heads, **options)
+
+
+def expect_axes(array: Array, name: str, *axes: str | int) -> None:
+    """`array` has these axes. One that is given as a number has that size."""
+    if not hasattr(array, "shape"):
+        raise wrong_type(array, name, "a tensor")
+    if len(array.shape) == len(axes):
+        for index, axis in enumerate(axes):
+            if not isinstance(axis, str) and array.shape[index] != axis:
+                break
+        else:
+            return
+    raise ValueError(f"{name}: got shape {tuple(array.shape)}, expected ({', '.join(map(str, axes))})")
+
+
+def as_batch(array: Array, name: str, cu_seqlens: Array) -> Array:
+    """Packed rows as a batch of 1. Without boundaries, `array` is a batch already."""
+    if cu_seqlens is None:
+        return array
+    expect_axes(array, name, "total", "heads", "head_size")
+    return array[None]
+
+
+def refuse_fp8(q: Array, qv: Array, q_descale: Array, k_descale: Array, v_descale: Array) -> None:
+    """Raises for FlashAttention 3's FP8 inputs and its qv."""
+    if getattr(getattr(q, "dtype", None), "itemsize", None) == 1 and "float8" in str(q.dtype):
+        raise NotImplementedError(f"q: got dtype {q.dtype}, expected 16 or 32 bits; seqfuse does not have FP8 yet")
+    if qv is None and q_descale is None and k_descale is None and v_descale is None:
+        return
+    for name, tensor in (("qv", qv), ("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale)):
+        if tensor is not None:
+            raise not_built(name, tensor, None)

@@ -1,12 +1,15 @@
-"""FlashAttention 3's module. Argument names and order are that package's."""
+"""FlashAttention 3's module. Argument names and order are that package's.
+
+Each function returns out, or with return_attn_probs (out, lse). lse is -inf where no key is seen. pack_gqa, sm_margin
+and the greatest lengths only steer the original's schedule, so they change nothing.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-from seqfuse.compat._flash import is_causal
-from seqfuse.compat._options import not_built
+from seqfuse.compat._flash import as_batch, attend_to_stack, expect_axes, refuse_fp8
 from seqfuse.frameworks import Array
-from seqfuse.ops.attention import attention
+from seqfuse.ops._head_padding import attention_for
 
 
 def flash_attn_func(
@@ -19,7 +22,7 @@ def flash_attn_func(
     q_descale: Array = None,
     k_descale: Array = None,
     v_descale: Array = None,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | int = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -28,21 +31,106 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Returns out, or with return_attn_probs (out, lse). lse is -inf where no key is seen."""
-    for name, tensor in (("qv", qv), ("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale)):
-        if tensor is not None:
-            raise not_built(name, tensor, None)
-    if attention_chunk != 0:
-        raise not_built("attention_chunk", attention_chunk, 0)
-    if softcap != 0:
-        raise not_built("softcap", softcap, 0.0)
-    if num_splits > 1:
-        raise not_built("num_splits", num_splits, "1, or 0 for the library's choice")
-    if pack_gqa:
-        raise not_built("pack_gqa", pack_gqa, "None or False")
-    if sm_margin != 0:
-        raise not_built("sm_margin", sm_margin, 0)
-    causal = is_causal(causal, window_size)
-    return attention(
-        q, k, v, causal=causal, scale=softmax_scale, deterministic=deterministic, return_lse=return_attn_probs
+    """q, k and v are (batch, length, heads, size)."""
+    refuse_fp8(q, qv, q_descale, k_descale, v_descale)
+    return attention_for(q, v)(
+        q,
+        k,
+        v,
+        causal=causal,
+        scale=softmax_scale,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+        window=None if window_size == (-1, -1) else window_size,
+        chunk=attention_chunk,
+        softcap=softcap,
+        splits=num_splits if num_splits > 0 else 0,
     )
+
+
+def flash_attn_varlen_func(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    seqused_q: Array = None,
+    seqused_k: Array = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Array = None,
+    q_descale: Array = None,
+    k_descale: Array = None,
+    v_descale: Array = None,
+    window_size: Sequence[int] | int = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q, k and v are (total, heads, size), and lse is (heads, total). A side whose cu_seqlens is None is a batch."""
+    refuse_fp8(q, qv, q_descale, k_descale, v_descale)
+    results = attention_for(q, v)(
+        as_batch(q, "q", cu_seqlens_q),
+        as_batch(k, "k", cu_seqlens_k),
+        as_batch(v, "v", cu_seqlens_k),
+        causal=causal,
+        scale=softmax_scale,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+        window=window_size,
+        chunk=attention_chunk,
+        softcap=softcap,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        query_lengths=seqused_q,
+        key_lengths=seqused_k,
+        splits=num_splits if num_splits > 0 else 0,
+    )
+    if cu_seqlens_q is None:
+        return results
+    return (results[0].squeeze(0), results[1].squeeze(0)) if return_attn_probs else results.squeeze(0)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Array,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Array = None,
+    k_descale: Array = None,
+    v_descale: Array = None,
+    window_size: Sequence[int] | int = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (batch, length, 3, heads, size), or with num_heads_q (batch, length, num_heads_q + 2 * kv_heads, size)."""
+    refuse_fp8(qkv, None, q_descale, k_descale, v_descale)
+    if num_heads_q is None or getattr(qkv, "ndim", None) == 5:
+        expect_axes(qkv, "qkv", "batch", "length", 3, "heads", "head_size")
+        stack, kv_heads = qkv.flatten(2, 3), qkv.shape[3]
+    else:
+        expect_axes(qkv, "qkv", "batch", "length", "num_heads_q + 2 * kv_heads", "head_size")
+        stack, kv_heads = qkv, (qkv.shape[2] - num_heads_q) // 2
+        if min(num_heads_q, kv_heads) < 1 or num_heads_q + 2 * kv_heads != qkv.shape[2]:
+            raise ValueError(f"num_heads_q: got {num_heads_q}, expected qkv's {qkv.shape[2]} heads less 2 * kv_heads")
+    results = attend_to_stack(
+        stack,
+        None,
+        kv_heads,
+        causal=causal,
+        scale=softmax_scale,
+        deterministic=deterministic,
+        window=window_size,
+        chunk=attention_chunk,
+        softcap=softcap,
+    )
+    return results if return_attn_probs else results[0]

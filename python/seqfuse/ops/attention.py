@@ -1,14 +1,28 @@
 """Exact attention. The library checks the arrays, so this file only allocates results and joins autograd."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from seqfuse import _native
-from seqfuse.frameworks import Array, Framework, Rule, framework_of
+from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
 
-_BSHD, _BHSD = 0, 1  # sf_attention_layout
+_LAYOUTS = {"bshd": 0, "bhsd": 1}  # sf_attention_layout
+_NO_WINDOW = (False, 0, 0)
 
-# The fields that both passes share, in the binding's order: layout, causal, has_scale, scale.
-Options = tuple[int, bool, bool, float | None]
+# The operators' optional tensors and their options. Each starts with what both passes take, in the binding's order.
+_TENSORS = (
+    "Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, Tensor? dropout_seed, Tensor? cu_seqlens_q, "
+    "Tensor? cu_seqlens_k, Tensor? query_lengths, Tensor? key_lengths, Tensor? key_starts"
+)
+_OPTIONS = (
+    "int layout, bool causal, bool has_scale, float? scale, bool top_left, bool has_window, SymInt window_left, "
+    "SymInt window_right, SymInt chunk, float softcap, float dropout, "
+    "int splits, bool batch_invariant, bool deterministic, bool with_lse"
+)
+_SHARED_OPTIONS, _FORWARD_OPTIONS, _DETERMINISTIC, _WITH_LSE = slice(11), slice(13), 13, 14
+
+Options = tuple[Any, ...]
 
 
 def attention(
@@ -21,95 +35,227 @@ def attention(
     layout: Literal["bshd", "bhsd"] = "bshd",
     deterministic: bool = False,
     return_lse: bool = False,
+    window: int | Sequence[int] | None = None,
+    chunk: int = 0,
+    top_left: bool = False,
+    softcap: float = 0.0,
+    alibi_slopes: Array = None,
+    sinks: Array = None,
+    mask: Array = None,
+    bias: Array = None,
+    dropout: float = 0.0,
+    dropout_seed: Array = None,
+    cu_seqlens_q: Array = None,
+    cu_seqlens_k: Array = None,
+    query_lengths: Array = None,
+    key_lengths: Array = None,
+    key_starts: Array = None,
+    cache_rows: Array = None,
+    page_table: Array = None,
+    splits: int = 0,
+    batch_invariant: bool = False,
 ) -> Any:
     """softmax(scale * q k^T) v, in memory linear in the lengths.
 
+    In a sequence of n queries and m keys, query i stands at p = i + m - n. A query that sees no key gives zeros, and so
+    does a row that no sequence uses. Index arrays are int32 or int64.
+
     Args:
-        q: (batch, queries, heads, head_size) in bfloat16 or float16, or float32 on the CPU.
-        k, v: (batch, keys, kv_heads, head_size). Query head h reads head h // (heads // kv_heads).
-        causal: query i sees key j when j <= i + keys - queries. A query that sees no key gives zeros.
+        q: (batch, queries, heads, head_size) in bfloat16, float16 or float32.
+        k: (batch, keys, kv_heads, head_size). Query head h reads head h // (heads // kv_heads).
+        v: (batch, keys, kv_heads, value_size).
+        causal: only keys j <= p.
         scale: not negative; head_size ** -0.5 by default.
-        layout: "bhsd" puts heads before length, in the inputs and the output.
+        layout: "bhsd" puts heads before length, in q, k, v and the output.
         deterministic: the backward pass gives the same bits on every run, as it does in torch's deterministic mode.
         return_lse: also return the log of each softmax denominator, float32 (batch, heads, queries).
+        window: (left, right) leaves keys p - left <= j <= p + right. A negative side is unbounded, and w is (w, w).
+        chunk: if not 0, only keys with j // chunk == p // chunk.
+        top_left: p = i, as in PyTorch.
+        softcap: if not 0, a scaled score s becomes softcap * tanh(s / softcap).
+        alibi_slopes: float32 (heads) or (sequences, heads). Scores lose slope * |p - j|. It has no gradient.
+        sinks: (heads), one more score in each softmax, which has no value.
+        mask: bool, true where a key is seen. It broadcasts to (batch, heads, queries, keys).
+        bias: added to the scores, in q's dtype or float32. It broadcasts like mask.
+        dropout: the share of probabilities that are set to zero, in [0, 1).
+        dropout_seed: int64 (1). For torch tensors it is by default drawn from their device's generator.
+        cu_seqlens_q, cu_seqlens_k: (sequences + 1), the boundaries of sequences that are packed in a batch of 1.
+        query_lengths, key_lengths: (sequences), the row of its batch item or packed run at which each one ends.
+        key_starts: (sequences), the row at which each one's keys start.
+        cache_rows: (sequences), the batch item of k and v that each sequence reads. There is then no gradient.
+        page_table: (sequences, pages), the batch items that make up each one's keys. There is then no gradient.
+        splits: with few queries, the number of parts that the keys are shared out in; 0 lets the library choose.
+        batch_invariant: a sequence's output bits depend neither on the other sequences nor on their number.
 
     Returns:
-        An array with q's shape, dtype and memory order; with return_lse, (that array, lse).
+        (batch, queries, heads, value_size) in q's dtype; with return_lse, (that array, lse).
     """
     if layout != "bshd" and layout != "bhsd":
         raise ValueError(f'layout: got {layout!r}, expected "bshd" or "bhsd"')
-    options = (_BSHD if layout == "bshd" else _BHSD, causal, scale is not None, scale)
     framework = framework_of(q, "q")
     q, k, v = framework.autocast(q, k, v)
-    if framework.needs_grad(q, k, v):
-        results = framework.apply(_Attention, q, k, v, (framework, options, deterministic))
-    else:
-        results = attention_forward(framework, q, k, v, options, return_lse)
+    if not (bias is None and sinks is None and mask is None and alibi_slopes is None):
+        bias, sinks, mask = _with_four_axes(bias), _in_float32(sinks), _with_four_axes(mask)
+        if framework.needs_grad(alibi_slopes):
+            raise NotImplementedError(
+                "alibi_slopes: got a tensor that requires grad, expected a constant; bias has one"
+            )
+    if dropout and dropout_seed is None:
+        dropout_seed = draw_seed(q)
+    has_window, left, right = _NO_WINDOW if window is None else _sides(window)
+    arrays = (
+        q, k, v, bias, sinks, mask, alibi_slopes, dropout_seed,
+        cu_seqlens_q, cu_seqlens_k, query_lengths, key_lengths, key_starts, cache_rows, page_table,
+    )  # fmt: skip
+    options = (
+        _LAYOUTS[layout], causal, scale is not None, scale, top_left, has_window, left, right, chunk, softcap, dropout,
+        splits, batch_invariant, deterministic, return_lse,
+    )  # fmt: skip
+    results = framework.run(_Attention, arrays, options)
     return results if return_lse else results[0]
 
 
-def attention_forward(
-    framework: Framework, q: Array, k: Array, v: Array, options: Options, with_lse: bool
-) -> tuple[Array, Array]:
-    """Returns (out, lse or None)."""
-    out = framework.empty_rows_like(q)
-    lse = None
-    if with_lse and len(shape := out.shape) == 4:  # the library refuses any other rank
-        lse = framework.empty(q, (shape[0], shape[2], shape[1]) if options[0] == _BSHD else shape[:3], "float32")
-    _native.attention_forward(framework, q, k, v, out, lse, *options)
-    return out, lse
+def stacked_attention(
+    stack: Array,
+    q: Array,
+    kv_heads: int,
+    *,
+    causal: bool,
+    scale: float | None,
+    deterministic: bool,
+    window: int | Sequence[int] | None,
+    chunk: int = 0,
+    softcap: float,
+    alibi_slopes: Array = None,
+    dropout: float = 0.0,
+    dropout_seed: Array = None,
+    cu_seqlens_q: Array = None,
+    cu_seqlens_k: Array = None,
+) -> Arrays:
+    """attention's (out, lse) for torch tensors, where the heads of `stack` are q's, unless q is given, then k's, then
+    v's. The gradient of `stack` is written in one piece, where autograd would join three."""
+    framework = framework_of(stack, "qkv")
+    stack, q = framework.autocast(stack, q)
+    arrays = (stack, q, None, None, None, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, None, None, None)
+    options = (
+        0, causal, scale is not None, scale, False, *(_NO_WINDOW if window is None else _sides(window)), chunk, softcap,
+        dropout, 0, False, deterministic, True, kv_heads,
+    )  # fmt: skip
+    return framework.run(_StackedAttention, arrays, options)
 
 
-def attention_backward(
-    framework: Framework, saved: tuple[Array, ...], dout: Array, options: Options, deterministic: bool
-) -> tuple[Array, Array, Array]:
-    """Returns (dq, dk, dv). `saved` is (q, k, v, out, lse)."""
-    allocate = framework.empty_rows_like
-    dq, dk, dv = allocate(saved[0]), allocate(saved[1]), allocate(saved[2])
-    _native.attention_backward(framework, *saved, dout, dq, dk, dv, *options, deterministic)
-    return dq, dk, dv
+def draw_seed(like: Array) -> Array:
+    """A dropout seed from the generator of a torch tensor's device. It is drawn there, so a CUDA graph draws a new one
+    on each replay, and activation checkpointing the same one again. None for another library's array."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(like, torch.Tensor):
+        return None
+    return torch.randint(2**63 - 1, (1,), device=like.device)
 
 
-def _lse_backward(
-    framework: Framework, saved: tuple[Array, ...], dlse: Array, options: Options, deterministic: bool
-) -> tuple[Array, Array]:
-    """What lse's gradient adds to (dq, dk), by one more pass each way.
+def _sides(window: Any) -> tuple[bool, int, int]:
+    """Returns (has_window, left, right)."""
+    if not isinstance(window, (tuple, list)):
+        sides = (window, window)
+    elif len(window) == 2:
+        sides = (window[0], window[1])
+    else:
+        sides = (None, None)
+    for side in sides:
+        if isinstance(side, bool) or not (isinstance(side, int) or hasattr(side, "__index__")):
+            raise TypeError(f"window: got {window!r}, expected an integer or a pair of them")
+    return True, sides[0], sides[1]
 
-    With g = scale * dlse, those are g * (p k) and p^T (g * q): the output of attention with k for values, and its dv
-    when dout is g * q.
+
+def _with_four_axes(array: Array) -> Array:
+    missing = 4 - getattr(array, "ndim", 4)
+    return array[(*(None,) * missing, ...)] if missing > 0 else array
+
+
+def _in_float32(array: Array) -> Array:
+    """A model in 16 bits holds its sinks in them too."""
+    is_narrow_tensor = hasattr(array, "float") and array.is_floating_point() and array.element_size() == 2
+    return array.float() if is_narrow_tensor else array
+
+
+def _backward(
+    framework: Framework, saved: Arrays, gradients: Arrays, targets: Arrays, options: Options, wanted: Sequence[bool]
+) -> Arrays:
+    """Writes `targets`, which are (dq, dk, dv), and returns (dbias, dsinks) as far as they are `wanted`.
+
+    `saved` is (q, k, v, out, lse), then _TENSORS.
     """
-    q, k, _, _, lse = saved
-    layout, _, _, scale = options
-    g = (dlse.transpose(1, 2) if layout == _BSHD else dlse)[..., None] * (
-        q.shape[3] ** -0.5 if scale is None else scale
-    )
-    mean_k, _ = attention_forward(framework, q, k, k, options, False)
-    dout = framework.empty_rows_like(q).copy_(g * q)
-    _, _, dk = attention_backward(framework, (q, k, k, mean_k, lse), dout, options, deterministic)
-    return mean_k.mul_(g), dk
+    dout, dlse = gradients
+    if dout is None:
+        dout = framework.empty_like(saved[3]).zero_()
+    dbias = framework.empty(saved[5], saved[5].shape) if wanted[0] else None
+    dsinks = framework.empty_like(saved[6]) if wanted[1] else None
+    deterministic = options[_DETERMINISTIC] or framework.deterministic()
+    fields = saved[:5] + (dout, dlse) + targets + (dbias, dsinks) + saved[5:15] + options[_SHARED_OPTIONS]
+    _native.attention_backward(framework, *fields, deterministic)
+    return dbias, dsinks
 
 
-class _Attention(Rule):
+class _Attention(Operator):
     name = "attention"
+    arrays = f"Tensor q, Tensor k, Tensor v, {_TENSORS}, Tensor? cache_rows, Tensor? page_table"
+    options = _OPTIONS
+    outputs = 2
 
     @staticmethod
-    def forward(ctx: Any, q: Array, k: Array, v: Array, call: tuple[Framework, Options, bool]) -> tuple[Array, Array]:
-        framework, options, _ = ctx.call = call
-        out, lse = attention_forward(framework, q, k, v, options, True)
-        ctx.save_for_backward(q, k, v, out, lse)
+    def forward(framework: Framework, arrays: Arrays, options: Options, training: bool) -> Arrays:
+        q, k, v, bias, sinks, mask, slopes, seed, cu_q, cu_k, q_ends, k_ends, k_starts, rows, pages = arrays
+        try:
+            like_q = q.shape[3] == v.shape[3]
+        except (AttributeError, IndexError, RuntimeError):  # a bare DLPack array, or one that will be refused
+            like_q = True
+        out = framework.empty_rows_like(q) if like_q else framework.empty(q, (*q.shape[:3], v.shape[3]))
+        lse = None
+        if (training or options[_WITH_LSE]) and len(shape := out.shape) == 4:
+            lse = framework.empty(q, shape[:3] if options[0] else (shape[0], shape[2], shape[1]), "float32")
+        _native.attention_forward(
+            framework, q, k, v, out, lse, bias, sinks, mask, slopes, seed, cu_q, cu_k, q_ends, k_ends, k_starts,
+            rows, pages, *options[_FORWARD_OPTIONS],
+        )  # fmt: skip
         return out, lse
 
+    @classmethod
+    def saved(cls, arrays: Arrays, results: Arrays) -> Arrays:
+        return arrays[:3] + results + arrays[3:]
+
     @staticmethod
-    def backward(ctx: Any, saved: tuple[Array, ...], dout: Array, dlse: Array) -> tuple[Array, ...]:
-        framework, options, deterministic = ctx.call
-        deterministic = deterministic or framework.deterministic()
-        dq = dk = dv = None
-        if dout is not None:
-            dq, dk, dv = attention_backward(framework, saved, dout, options, deterministic)
-        if dlse is not None:
-            more_dq, more_dk = _lse_backward(framework, saved, dlse, options, deterministic)
-            if dout is None:
-                return more_dq, more_dk, saved[2].new_zeros(saved[2].shape), None
-            dq += more_dq
-            dk += more_dk
-        return dq, dk, dv, None
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Options, wanted: Any) -> Arrays:
+        # A compiler asks for this pass's shapes whether or not it will run.
+        if not (saved[15] is None and saved[16] is None) and framework.skip is None:
+            raise NotImplementedError("attention has no gradient with cache_rows or page_table; gather k and v instead")
+        allocate = framework.empty_rows_like
+        targets = allocate(saved[0]), allocate(saved[1]), allocate(saved[2])
+        return targets + _backward(framework, saved, gradients, targets, options, wanted[3:5])
+
+
+class _StackedAttention(Operator):
+    name = "stacked_attention"
+    arrays = f"Tensor stack, Tensor? q, {_TENSORS}"
+    options = f"{_OPTIONS}, SymInt kv_heads"
+    outputs = 2
+
+    @staticmethod
+    def forward(framework: Framework, arrays: Arrays, options: Options, training: bool) -> Arrays:
+        unstacked = (*_unstack(arrays[0], arrays[1], options[-1]), *arrays[2:], None, None)
+        return _Attention.forward(framework, unstacked, options, training)
+
+    @classmethod
+    def saved(cls, arrays: Arrays, results: Arrays) -> Arrays:
+        return arrays[:2] + results + arrays[2:]
+
+    @staticmethod
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Options, wanted: Any) -> Arrays:
+        stack, q = saved[:2]
+        dstack, dq = framework.empty_rows_like(stack), None if q is None else framework.empty_rows_like(q)
+        saved, targets = _unstack(stack, q, options[-1]) + saved[2:], _unstack(dstack, dq, options[-1])
+        return dstack, dq, *_backward(framework, saved, gradients, targets, options, wanted[2:4])
+
+
+def _unstack(stack: Array, q: Array, kv_heads: int) -> Arrays:
+    first, k, v = stack.split_with_sizes((stack.shape[2] - 2 * kv_heads, kv_heads, kv_heads), 2)
+    return first if q is None else q, k, v

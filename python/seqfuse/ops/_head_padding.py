@@ -1,0 +1,29 @@
+"""Head sizes that the tuned GPU kernels lack, for the adapters whose originals take any size at full speed."""
+
+from typing import Any
+
+from seqfuse.frameworks import Array
+from seqfuse.ops.attention import attention
+
+_MULTIPLE = 8
+
+
+def attention_for(q: Array, v: Array) -> Any:
+    """The function that runs these tensors on tuned kernels."""
+    return padded_attention if needs_padding(q) or needs_padding(v) else attention
+
+
+def needs_padding(array: Array) -> bool:
+    return getattr(array, "is_cuda", False) and array.ndim > 0 and array.shape[-1] % _MULTIPLE != 0
+
+
+def padded_attention(q: Array, k: Array, v: Array, *, scale: float | None, return_lse: bool, **options: Any) -> Any:
+    """attention on copies of torch tensors whose heads are filled up with zeros."""
+    from torch.nn.functional import pad
+
+    head_size, value_size = q.shape[-1], v.shape[-1]
+    if k.shape[-1] == head_size:  # otherwise the error should show the caller's shapes
+        q, k, v = [pad(each, (0, -each.shape[-1] % _MULTIPLE)) if needs_padding(each) else each for each in (q, k, v)]
+    out, lse = attention(q, k, v, scale=head_size**-0.5 if scale is None else scale, return_lse=True, **options)
+    out = out[..., :value_size].contiguous()
+    return (out, lse) if return_lse else out
