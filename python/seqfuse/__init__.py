@@ -7,6 +7,7 @@ from seqfuse.ops.attention import attention
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from seqfuse.ops.gated_delta_rule import gated_delta_rule, gated_delta_rule_step
 from seqfuse.ops.norm import layer_norm, rms_norm
+from seqfuse.ops.sdpa import route_sdpa, scaled_dot_product_attention
 from seqfuse.ops.selective_scan import selective_scan
 from seqfuse.ops.selective_state_update import selective_state_update
 from seqfuse.ops.ssd import ssd
@@ -28,6 +29,8 @@ __all__ = [
     "override_settings",
     "record_calls",
     "rms_norm",
+    "route_sdpa",
+    "scaled_dot_product_attention",
     "selective_scan",
     "selective_state_update",
     "set_setting",
