@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from attention_cases import require_kernel
 from seqfuse.cli import main
 from seqfuse.cli.bench import cases, operators, timing
 from seqfuse.cli.bench.operators import attention
@@ -29,7 +28,6 @@ def bench(capsys, *arguments, status=0):
 
 
 def test_results_are_consistent(device, capsys):
-    require_kernel(device)
     document, table = bench(capsys, *TINY, "--device", device)
     assert (document["schema_version"], document["machine"]["device"]) == (1, device)
     (result,) = document["results"]
@@ -48,8 +46,8 @@ def test_results_are_consistent(device, capsys):
 
 @pytest.mark.parametrize("op", operators.names())
 def test_every_operator_agrees_with_its_peers(device, capsys, op):
-    if op.startswith("attention"):
-        require_kernel(device)
+    if (op, device) == ("attention_varlen", "cpu"):
+        pytest.skip("waits for the CPU kernels of attention's options")
     sizes = [f"{key}=16" for key, value in operators.find(op).shape.items() if value is not None and value > 16]
     document, _ = bench(capsys, "--op", op, "--shape", *sizes, "--dtype", "bfloat16", "--device", device)
     ours, *peers = document["results"][0]["entries"]
@@ -69,10 +67,16 @@ def test_files_and_a_choice_of_peers(tmp_path):
     assert "torch-flash" in (tmp_path / "r.svg").read_text()
 
 
-def test_cases_that_are_not_built_say_so(capsys):
-    document, table = bench(capsys, "attn-window", "attn-packed", "--device", "cpu", "--dtype", "bfloat16")
-    assert [result["entries"][0]["status"] for result in document["results"]] == ["unsupported"] * 2
-    assert table.count("not built yet") == 2
+@pytest.mark.parametrize("options", ["window=5", "bias=true", "mask_block=8", "bias=true window=5 causal=true"])
+@pytest.mark.skip(reason="waits for the CPU kernels of attention's options")
+def test_attentions_peers_are_given_the_same_options(device, capsys, options):
+    shape = ["--shape", "seq=32", "kv_seq=48", "heads=2", *options.split()]
+    document, _ = bench(capsys, *shape, "--dtype", "bfloat16", "--device", device, "--forward-only")
+    ours, *peers = document["results"][0]["entries"]
+    differences = [entry["difference"] for entry in peers if entry["status"] == "ok"]
+    assert ours["status"] == "ok", ours["reason"]
+    assert len(differences) >= 2
+    assert max(differences) < 0.02
 
 
 def test_a_peer_may_fail_or_differ_but_seqfuse_may_not_fail(capsys, monkeypatch):
@@ -98,7 +102,7 @@ def test_stored_cases_have_distinct_names_and_are_listed(capsys, device):
     [
         ("nothing-*", "CASE"),
         ("--op softmax", "--op"),
-        ("--op attention_varlen --shape seq=4", "--op"),
+        ("--op softmax --shape seq=4", "--op"),
         ("--shape width=3", "--shape"),
         ("--shape seq=-1", "--shape"),
         ("--shape causal=maybe", "--shape"),
