@@ -17,7 +17,7 @@ CASES = {
         9, 13, 16, mask="b1qk", bias="1hqk", sinks=True, slopes="heads", softcap=3.0, dropout=0.2, scale=0.3
     ),
     "packed": Case(9, 13, 16, value_size=24, packed="qk", limits="query_lengths key_starts", window=4, chunk=8),
-    "paged": Case(3, 16, 16, page_size=8, limits="key_lengths", causal=True, layout="bhsd", splits=2),
+    "paged": Case(3, 56, 16, page_size=8, limits="key_lengths", causal=True, layout="bhsd", splits=2),
 }
 
 

@@ -96,7 +96,7 @@ def attention(
     q, k, v = framework.autocast(q, k, v)
     if not (bias is None and sinks is None and mask is None and alibi_slopes is None):
         bias, sinks, mask = _with_four_axes(bias), _in_float32(sinks), _with_four_axes(mask)
-        if framework.needs_grad(alibi_slopes):
+        if getattr(alibi_slopes, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
             raise NotImplementedError(
                 "alibi_slopes: got a tensor that requires grad, expected a constant; bias has one"
             )
