@@ -55,17 +55,27 @@ const ExchangeTable* exchange_table(PyObject* array) {
 
 }  // namespace
 
-void Array::borrow(PyObject* array, const char* name, bool written, PyObject* framework) {
-  static PyObject* const is_plain = interned("is_plain");
+Lender::Lender(PyObject* given) : framework(given) {
+  static PyObject* const name = interned("is_negated");
+  is_negated = owned(PyObject_GetAttr(given, name));
+}
+
+// DLPack has no word for a lazily negated or conjugated view, and an exchange table drops the flags.
+bool Array::borrow_from_table(PyObject* array, const Lender& lender) {
+  const ExchangeTable* table = lender.is_negated.get() != Py_None ? exchange_table(array) : nullptr;
+  if (table == nullptr) return false;
+  const Object negated(PyObject_CallFunctionObjArgs(lender.is_negated.get(), array, nullptr));
+  if (negated.get() == Py_False && table->borrow(array, &tensor_) == 0) return tensor_.dtype.code != kDLComplex;
+  PyErr_Clear();  // export() fails too, and with a message that names the argument
+  return false;
+}
+
+void Array::borrow(PyObject* array, const char* name, bool written, const Lender& lender) {
   static PyObject* const export_name = interned("export");
   read_only_ = false;
-  const ExchangeTable* table = exchange_table(array);
-  if (table != nullptr && call_method(framework, is_plain, array).get() == Py_True) {
-    if (table->borrow(array, &tensor_) == 0) return;
-    PyErr_Clear();  // export() fails too, and with a message that names the argument
-  }
+  if (borrow_from_table(array, lender)) return;
   const Object argument = owned(PyUnicode_FromString(name));
-  capsule_ = call_method(framework, export_name, array, argument.get(), written ? Py_True : Py_False);
+  capsule_ = call_method(lender.framework, export_name, array, argument.get(), written ? Py_True : Py_False);
   unpack_capsule(name);
 }
 

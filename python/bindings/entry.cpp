@@ -1,9 +1,12 @@
 #include "entry.hpp"
 
 #include <array>
+#include <bit>
+#include <concepts>
 #include <cstring>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "array.hpp"
 
@@ -12,46 +15,83 @@ namespace {
 
 PyObject* current_observer = nullptr;
 
+// What a plan asked to be allocated. A model repeats its calls, and the library plans each one again when it runs it,
+// so a call that resembles an earlier one skips its own plan. That is only a guess: the library checks both sizes.
+struct Needs {
+  uint64_t signature = 0;
+  size_t workspace_bytes = 0;
+  int64_t checkpoint_elements = 0;
+};
+
+std::array<Needs, 256> recent_needs;  // by signature; the GIL guards it
+
 // One call's argument struct, and the Python objects that keep its tensors alive.
 class Call {
  public:
   Call(const Entry& entry, PyObject* framework, PyObject* const* values)
-      : entry_(entry), framework_(framework), values_(values) {
+      : entry_(entry), framework_(framework), lender_(framework), values_(values) {
     store(0, entry.struct_size);
+    sign(reinterpret_cast<uintptr_t>(&entry));
     for (size_t index = 0; index < entry.fields.size(); ++index) {
       if (values[index] != Py_None) read(index, values[index]);
     }
   }
 
   Object run() {
-    sf_context context = make_context();
-    sf_plan plan{.struct_size = sizeof plan};
-    sf_status status = SF_OK;
-    do {
-      status = entry_.plan(args_.data(), &context, &plan);
-    } while (status == SF_UNSUPPORTED_LAYOUT && copy_input(sf_last_error_argument()));
-    check(status);
-
-    Object checkpoints = checkpoints_index_ ? allocate_checkpoints(*checkpoints_index_, plan) : none();
-    Object workspace;
-    Array workspace_array;
-    if (plan.workspace_bytes > 0) {
-      static PyObject* const method = interned("workspace");
-      workspace = call_method(framework_, method, values_[0], owned(PyLong_FromSize_t(plan.workspace_bytes)).get());
-      workspace_array.borrow(workspace.get(), "workspace", /*written=*/true, framework_);
-      context.workspace = static_cast<char*>(workspace_array.tensor()->data) + workspace_array.tensor()->byte_offset;
-      context.workspace_bytes = plan.workspace_bytes;
+    const sf_context context = make_context();
+    sign(context.threads);
+    const uint64_t signature = signature_;
+    Needs& recent = recent_needs[(signature >> 32) % recent_needs.size()];
+    if (recent.signature == signature && current_observer == nullptr) {
+      const sf_status status = launch(recent, context);
+      if (status == SF_OK) return std::move(checkpoints_);
+      if (status != SF_INVALID_ARGUMENT && status != SF_UNSUPPORTED_LAYOUT) check(status);
+      if (checkpoints_index_) store<const DLTensor*>(entry_.fields[*checkpoints_index_].offset, nullptr);
     }
 
-    PyThreadState* interpreter = PyEval_SaveThread();
-    status = entry_.run(args_.data(), &context);
-    PyEval_RestoreThread(interpreter);
+    sf_plan plan{.struct_size = sizeof plan};
+    sf_status status = entry_.plan(args_.data(), &context, &plan);
+    recent = status == SF_OK ? Needs{signature, plan.workspace_bytes, plan.checkpoint_elements} : Needs{};
+    while (status == SF_UNSUPPORTED_LAYOUT && copy_input(sf_last_error_argument())) {
+      status = entry_.plan(args_.data(), &context, &plan);
+    }
     check(status);
+    check(launch({signature, plan.workspace_bytes, plan.checkpoint_elements}, context));
     if (current_observer != nullptr) report(plan);
-    return checkpoints;
+    return std::move(checkpoints_);
   }
 
  private:
+  sf_status launch(Needs needs, sf_context context) {
+    if (checkpoints_index_) allocate_checkpoints(*checkpoints_index_, needs.checkpoint_elements);
+    Object workspace;
+    Array workspace_array;
+    if (needs.workspace_bytes > 0) {
+      static PyObject* const method = interned("workspace");
+      workspace = call_method(framework_, method, values_[0], owned(PyLong_FromSize_t(needs.workspace_bytes)).get());
+      workspace_array.borrow(workspace.get(), "workspace", /*written=*/true, lender_);
+      context.workspace = static_cast<char*>(workspace_array.tensor()->data) + workspace_array.tensor()->byte_offset;
+      context.workspace_bytes = needs.workspace_bytes;
+    }
+    PyThreadState* interpreter = PyEval_SaveThread();
+    const sf_status status = entry_.run(args_.data(), &context);
+    PyEval_RestoreThread(interpreter);
+    return status;
+  }
+
+  void sign(std::integral auto word) {
+    signature_ = (std::rotl(signature_, 23) ^ static_cast<uint64_t>(word)) * 0x9e3779b97f4a7c15;
+  }
+
+  void sign(const DLTensor& tensor) {
+    sign(std::bit_cast<uint64_t>(tensor.device));
+    sign(std::bit_cast<uint32_t>(tensor.dtype));
+    for (int axis = 0; axis < tensor.ndim; ++axis) {
+      sign(tensor.shape[axis]);
+      if (tensor.strides != nullptr) sign(tensor.strides[axis]);
+    }
+  }
+
   template <class T>
   void store(size_t offset, T value) {
     std::memcpy(args_.data() + offset, static_cast<const void*>(&value), sizeof(int64_t));
@@ -59,23 +99,25 @@ class Call {
 
   void read(size_t index, PyObject* value) {
     const Field& field = entry_.fields[index];
+    sign(index);
     if (field.kind == Field::kInput || field.kind == Field::kOutput) {
-      arrays_[index].borrow(value, field.name, field.kind == Field::kOutput, framework_);
+      arrays_[index].borrow(value, field.name, field.kind == Field::kOutput, lender_);
       if (field.kind == Field::kOutput && arrays_[index].read_only()) {
         raise(PyExc_ValueError, "%s: got a read-only array, expected one that can be written", field.name);
       }
       store(field.offset, arrays_[index].tensor());
+      sign(*arrays_[index].tensor());
       return;
     }
     if (field.kind == Field::kCheckpoints) {
       if (value == Py_True) checkpoints_index_ = index;
+      sign(checkpoints_index_.value_or(0));
       return;
     }
-    if (field.kind == Field::kInteger) {
-      store<int64_t>(field.offset, PyLong_AsLongLong(value));
-    } else {
-      store(field.offset, PyFloat_AsDouble(value));
-    }
+    const int64_t bits =
+        field.kind == Field::kInteger ? PyLong_AsLongLong(value) : std::bit_cast<int64_t>(PyFloat_AsDouble(value));
+    store(field.offset, bits);
+    sign(bits);
     if (PyErr_Occurred() != nullptr) {
       PyErr_Clear();
       const char* expected = field.kind == Field::kInteger ? "an integer or a bool" : "a number";
@@ -83,14 +125,11 @@ class Call {
     }
   }
 
-  Object allocate_checkpoints(size_t index, const sf_plan& plan) {
-    static PyObject* const method = interned("empty");
-    static PyObject* const dtype = interned("float32");
-    const Object shape = owned(Py_BuildValue("(L)", static_cast<long long>(plan.checkpoint_elements)));
-    Object array = call_method(framework_, method, values_[0], shape.get(), dtype);
-    arrays_[index].borrow(array.get(), entry_.fields[index].name, /*written=*/true, framework_);
+  void allocate_checkpoints(size_t index, int64_t elements) {
+    static PyObject* const method = interned("checkpoints");
+    checkpoints_ = call_method(framework_, method, values_[0], owned(PyLong_FromLongLong(elements)).get());
+    arrays_[index].borrow(checkpoints_.get(), entry_.fields[index].name, /*written=*/true, lender_);
     store(entry_.fields[index].offset, arrays_[index].tensor());
-    return array;
   }
 
   sf_context make_context() const {
@@ -137,7 +176,10 @@ class Call {
 
   const Entry& entry_;
   PyObject* framework_;
+  Lender lender_;
   PyObject* const* values_;
+  uint64_t signature_ = 0;  // a hash of everything but the arrays' addresses
+  Object checkpoints_ = none();
   std::optional<size_t> checkpoints_index_;  // the field, if they are asked for
   alignas(int64_t) std::array<std::byte, (Entry::kMaxFields + 1) * sizeof(int64_t)> args_{};
   std::array<Object, Entry::kMaxFields> copies_;
@@ -168,15 +210,12 @@ std::vector<const Entry*>& Entry::all() {
 Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
   const Py_ssize_t expected = std::ssize(entry.fields) + 1;
   if (count != expected) raise(PyExc_TypeError, "%s: got %zd arguments, expected %zd", entry.name, count, expected);
-  static PyObject* const skip_name = interned("skip");
-  if (const Object skip = owned(PyObject_GetAttr(arguments[0], skip_name)); skip.get() != Py_None) {
-    const Object given = owned(PyTuple_New(count));
-    PyTuple_SetItem(given.get(), 0, owned(PyUnicode_FromString(entry.name)).release());
-    for (Py_ssize_t index = 1; index < count; ++index) PyTuple_SetItem(given.get(), index, Py_NewRef(arguments[index]));
-    return owned(PyObject_CallObject(skip.get(), given.get()));
-  }
+  static PyObject* const shapes_only = interned("shapes_only");
+  if (owned(PyObject_GetAttr(arguments[0], shapes_only)).get() == Py_True) return none();
   return Call(entry, arguments[0], arguments + 1).run();
 }
+
+void forget_plans() { recent_needs.fill({}); }
 
 void set_observer(PyObject* observer) {
   PyObject* previous = current_observer;

@@ -96,6 +96,9 @@ struct Entry {
 // Plans and runs the entry point on (framework, *fields). Returns the checkpoints, or None.
 Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count);
 
+// Call it when a setting changes, and with it the sizes that plans ask for.
+void forget_plans();
+
 // After each call, observer(op, kernel, flops, bytes, workspace_bytes, copied_arguments) is called; None stops that.
 void set_observer(PyObject* observer);
 

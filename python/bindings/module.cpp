@@ -20,6 +20,7 @@ PyObject* set_setting(PyObject* /*module*/, PyObject* arguments) {
     const char* value = nullptr;
     if (PyArg_ParseTuple(arguments, "ss", &name, &value) == 0) throw PythonError{};
     check(sf_set_setting(name, value));
+    forget_plans();
     return none();
   });
 }

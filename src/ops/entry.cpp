@@ -48,7 +48,9 @@ sf_context read_context(const sf_context* context) {
 }
 
 void expect_checkpoints(const Tensor& checkpoints, const Plan& plan) {
-  expect_shape(checkpoints, {{"checkpoint_elements", plan.checkpoint_elements}});
+  if (checkpoints.rank != 1 || checkpoints.shape[0] < plan.checkpoint_elements) {
+    expect_shape(checkpoints, {{"checkpoint_elements", plan.checkpoint_elements}});
+  }
   expect_contiguous_along(checkpoints, 0, kCheckpointAlignment);
 }
 

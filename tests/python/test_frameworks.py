@@ -189,3 +189,26 @@ def test_cupy_on_a_side_stream():
         out = seqfuse.attention(*(cupy.asarray(each.cpu().numpy()) for each in tensors))
         assert isinstance(out, cupy.ndarray)
         assert_same_bits(torch.from_numpy(out.get()), expected)
+
+
+def test_a_repeated_call_is_still_checked(monkeypatch):
+    """The binding skips the plan of a call like an earlier one, though addresses and values may have changed."""
+    monkeypatch.setattr("seqfuse._calls._warned", set())
+    x, weight = torch.randn(1, 4, 9), torch.randn(4, 3)
+    expected = seqfuse.causal_conv1d(x, weight, cu_seqlens=torch.tensor([0, 4, 9]))
+    with pytest.raises(ValueError, match=r"^cu_seqlens: got"):
+        seqfuse.causal_conv1d(x, weight, cu_seqlens=torch.tensor([0, 4, 10]))
+    seqfuse.causal_conv1d(x, weight, cu_seqlens=torch.tensor([0, 4, 9]))
+    misaligned = torch.frombuffer(bytearray(b"\0" + x.numpy().tobytes()), dtype=torch.float32, offset=1).view_as(x)
+    with pytest.warns(seqfuse.LayoutWarning, match="misaligned"):
+        assert_same_bits(seqfuse.causal_conv1d(misaligned, weight, cu_seqlens=torch.tensor([0, 4, 9])), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(), (5,), (2, 0, 3), (2, 1, 3), torch.Size([4, 3, 2])])
+def test_results_on_a_gpu_are_what_torch_would_allocate(shape):
+    like = torch.empty(1, dtype=torch.float16, device="cuda")
+    for name, dtype in ((None, like.dtype), ("float32", torch.float32)):
+        actual, expected = framework_of(like, "like").empty(like, shape, name), like.new_empty(shape, dtype=dtype)
+        for fact in (torch.Tensor.size, torch.Tensor.stride, torch.Tensor.type, torch.Tensor.get_device):
+            assert fact(actual) == fact(expected)

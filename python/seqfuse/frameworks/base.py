@@ -39,8 +39,11 @@ class Operator:
     """
 
     name: ClassVar[str]
-    arrays: ClassVar[str]  # in torch's schema language: "Tensor x, Tensor? bias, Tensor(a!) state"
-    options: ClassVar[str]  # likewise: "int mode, bool causal, float? scale, SymInt longest"
+
+    # In torch's schema language. A node of autograd that is only for eager calls leaves both out.
+    arrays: ClassVar[str] = ""  # "Tensor x, Tensor? bias, Tensor(a!) state"
+    options: ClassVar[str] = ""  # "int mode, bool causal, float? scale, SymInt longest"
+
     outputs: ClassVar[int] = 1
     kept: ClassVar[int] = 0  # further results that only the backward pass reads
     no_gradient: ClassVar[str] = ""  # in place of `backward`, the error that it would raise
@@ -65,11 +68,10 @@ class Framework(abc.ABC):
 
     # What the binding calls (python/bindings/entry.hpp).
 
-    skip: Callable[..., Array] | None = None  # if set, skip(entry point, *fields) takes the place of each call
+    shapes_only = False  # the arrays hold no values: the binding returns None and does nothing
 
-    def is_plain(self, array: Array) -> bool:
-        """Whether the binding may borrow `array` through DLPack's C exchange table, and skip export()."""
-        return False
+    # Whether an array is a lazily negated view. With this the binding may use DLPack's C exchange table, not export().
+    is_negated: Callable[[Array], bool] | None = None
 
     @abc.abstractmethod
     def export(self, array: Array, name: str, written: bool) -> object:
@@ -84,6 +86,9 @@ class Framework(abc.ABC):
 
     def workspace(self, like: Array, size: int) -> Array:
         return self.empty(like, (size,), "uint8")
+
+    def checkpoints(self, like: Array, size: int) -> Array:
+        return self.empty(like, (size,), "float32")
 
     def dense_copy(self, array: Array, op: str, reason: str) -> Array:
         report_copy(op, reason)

@@ -1,5 +1,6 @@
 """PyTorch 2.4 and newer. Small calls are won or lost here, so hot methods are torch's own C functions if possible."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,23 +30,40 @@ def _any_tensor_requires_grad(*arrays: Array) -> bool:
 
 _any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_tensor_requires_grad)  # torch 2.4 lacks it
 
+# Inductor's allocator, which parses no arguments and enters no dispatcher: it takes under half of new_empty's time.
+_empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+def _allocates_directly(like: Tensor) -> bool:
+    if type(like) is not Tensor or not like.is_cuda or _empty_on_current_gpu is None:
+        return False
+    return _gpu_count() == 1 or like.get_device() == torch._C._cuda_getDevice()
+
+
+_gpu_count = functools.cache(torch.cuda.device_count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
 
 class Torch(Framework):
     array_type = Tensor
 
+    is_negated = staticmethod(Tensor.is_neg)
     threads = staticmethod(torch.get_num_threads)
     empty_like = staticmethod(torch.empty_like)  # type: ignore[assignment]
     deterministic = staticmethod(torch._C._get_deterministic_algorithms)
     if hasattr(torch._C, "_cuda_getCurrentRawStream"):
         stream = staticmethod(torch._C._cuda_getCurrentRawStream)  # type: ignore[assignment]
 
-    def is_plain(self, array: Array) -> bool:
-        # DLPack has no word for a lazily negated or conjugated view, and the exchange table drops the flags.
-        return isinstance(array, Tensor) and not (array.is_neg() or array.is_conj())
-
     def export(self, array: Array, name: str, written: bool) -> object:
         self.check(array, name)
-        if not self.is_plain(array):
+        if array.is_neg() or array.is_conj():
             if written:
                 raise ValueError(f"{name}: got a lazily negated or conjugated view, expected one that can be written")
             array = array.resolve_conj().resolve_neg()
@@ -65,9 +83,14 @@ class Torch(Framework):
             raise ValueError(f"{name}: got {kind}, expected a dense (strided) tensor")
 
     def workspace(self, like: Array, size: int) -> Array:
+        if _allocates_directly(like):
+            return _empty_on_current_gpu((size,), (1,), torch.uint8)
         return like.new_empty(size, dtype=torch.uint8)
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+        if _allocates_directly(like):
+            shape = tuple(shape)
+            return _empty_on_current_gpu(shape, _row_major_strides(shape), _DTYPES[dtype] or like.dtype)
         return like.new_empty(shape, dtype=_DTYPES[dtype])
 
     def copy(self, array: Array) -> Array:
@@ -107,7 +130,9 @@ class Torch(Framework):
         return operator.forward(self, arrays, options, False)
 
     def needs_grad(self, *arrays: Array) -> bool:
-        if torch.is_grad_enabled() and _any_requires_grad(*arrays):
+        if is_dynamo_compiling():
+            return torch.is_grad_enabled() and _any_tensor_requires_grad(*arrays)
+        if is_grad_enabled() and _any_requires_grad(*arrays):
             return True
         return forward_ad._current_level >= 0  # autograd refuses a tangent that a direct call would drop
 
@@ -145,12 +170,15 @@ def _make_applier(rule: type[Rule]) -> Callable[..., Any]:
     return applier
 
 
-class _Shapes(Torch):
-    """Runs an operator's pass on fake tensors, for the shapes of its results."""
+class _Dispatched(Torch):
+    """For a pass inside torch.ops.seqfuse, on real tensors or on fake ones."""
 
-    def skip(self, entry: str, *fields: Any) -> Array:  # type: ignore[override]
-        return None
+    def __init__(self, shapes_only: bool) -> None:
+        self.shapes_only = shapes_only
+
+    def checkpoints(self, like: Array, size: int) -> Array:
+        return super().checkpoints(like, size + 2)  # a size that may be 0 or 1 makes a compiler specialise on it
 
 
 FRAMEWORK = Torch()
-torch_library.register_all(FRAMEWORK, _Shapes())
+torch_library.register_all(_Dispatched(shapes_only=False), _Dispatched(shapes_only=True))

@@ -17,7 +17,6 @@ def differentiable(
 ) -> Callable[..., Arrays]:
     """A function from (options, *arrays) to the operator's outputs that runs the two passes under autograd."""
     outputs, select = operator.outputs, operator.saved
-    padding = (None,) * len(operator.arrays.split(","))  # autograd lets surplus gradients be if they are None
 
     def forward(ctx: Any, options: tuple[Any, ...], *arrays: Any) -> Arrays:
         ctx.set_materialize_grads(False)
@@ -30,11 +29,14 @@ def differentiable(
         if backward_pass is None:
             raise NotImplementedError(operator.no_gradient)
         saved = ctx.saved_tensors  # activation checkpointing lets them be read only once
-        arguments = framework, saved, gradients, ctx.options, ctx.needs_input_grad[1:]
-        if not is_grad_enabled():
-            return None, *backward_pass(*arguments), *padding
-        guard: Any = FirstDerivative
-        return None, *guard.apply(operator.name, lambda: backward_pass(*arguments), *saved, *gradients), *padding
+        wanted = ctx.needs_input_grad[1:]
+        arguments = framework, saved, gradients, ctx.options, wanted
+        if is_grad_enabled():
+            guard: Any = FirstDerivative
+            results = guard.apply(operator.name, lambda: backward_pass(*arguments), *saved, *gradients)
+        else:
+            results = backward_pass(*arguments)
+        return (None, *results) + (None,) * (len(wanted) - len(results))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type("Seqfuse" + operator.name.title().replace("_", ""), (torch.autograd.Function,), methods)

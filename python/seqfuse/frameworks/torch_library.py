@@ -36,7 +36,8 @@ def register_all(real: Framework, shapes: Framework) -> None:
     _LIBRARY.impl(refuse, _refuse, "CompositeExplicitAutograd")
     torch.library.register_fake(refuse, lambda like, shape, dtype, _: like.new_empty(shape, dtype=dtype), lib=_LIBRARY)
     for operator in Operator.__subclasses__():
-        _Registration(operator, real, shapes)
+        if operator.arrays:
+            _Registration(operator, real, shapes)
 
 
 class _Registration:
