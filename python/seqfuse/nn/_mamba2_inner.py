@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqfuse.frameworks import Rule
+from seqfuse.frameworks import Arrays, Framework, Operator
 from seqfuse.frameworks.torch import FRAMEWORK
+from seqfuse.nn._recompute import recomputed
 from seqfuse.ops import ssd
-from seqfuse.ops.causal_conv1d import SILU, causal_conv1d_backward, causal_conv1d_forward
+from seqfuse.ops.causal_conv1d import SILU, causal_conv1d_backward, causal_conv1d_call, causal_conv1d_forward
 from seqfuse.ops.norm import rms_norm
 
 # initial_state, cu_seqlens, seq_idx. Each may be None.
@@ -70,10 +71,16 @@ def mamba2_inner(
         out_proj=None if weights.out_proj is None else weights.out_proj.to(projected.dtype),
         out_bias=None if weights.out_bias is None else weights.out_bias.to(projected.dtype),
     )
-    if FRAMEWORK.needs_grad(projected, sequences[0], *weights):
-        results: Any = FRAMEWORK.apply(_Mamba2Inner, (options, with_final_state), projected, *sequences, *weights)
+    if not FRAMEWORK.is_traced(projected):
+        results: Any = FRAMEWORK.run(_Mamba2Inner, (projected, *sequences, *weights), (options, with_final_state))
         return results  # type: ignore[no-any-return]
-    return _forward(projected, weights, options, sequences, with_final_state, False)[:2]
+
+    def convolve(xBC: Tensor) -> Any:
+        return causal_conv1d_call(FRAMEWORK, _conv_inputs(xBC, weights, sequences), options.activation, False).mT
+
+    mlp, z, xBC, dt = projected.split(options.sizes.parts, dim=-1)
+    y, final_state = scan(recomputed(True, convolve, xBC), z, dt, weights, options, sequences, with_final_state)
+    return _project_out(recomputed(True, lambda y: finish(y, z, mlp, weights.norm, options), y), weights), final_state
 
 
 def scan(
@@ -111,38 +118,34 @@ def _scan_options(options: Options) -> ssd.Options:
     return ssd.options_for(True, options.dt_limit)
 
 
-def _forward(
-    projected: Tensor, weights: Weights, options: Options, sequences: Sequences, keep: bool, with_checkpoints: bool
-) -> tuple[Tensor, Any, Tensor, Any]:
-    """Returns the output, the final state, the scan's output and its checkpoints."""
-    mlp, z, xBC, dt = projected.split(options.sizes.parts, dim=-1)
-    convolved, _ = causal_conv1d_forward(FRAMEWORK, _conv_inputs(xBC, weights, sequences), options.activation)
-    inputs = _scan_inputs(convolved.mT, z, dt, weights, options, sequences)
-    y, final_state, checkpoints = ssd.ssd_forward(FRAMEWORK, inputs, _scan_options(options), keep, with_checkpoints)
-    del convolved, inputs
-    out = finish(y, z, mlp, weights.norm, options)
-    if weights.out_proj is not None:
-        out = functional.linear(out, weights.out_proj, weights.out_bias)
-    return out, final_state, y, checkpoints
+def _project_out(y: Tensor, weights: Weights) -> Tensor:
+    return y if weights.out_proj is None else functional.linear(y, weights.out_proj, weights.out_bias)
 
 
-class _Mamba2Inner(Rule):
+class _Mamba2Inner(Operator):
     """Keeps the projection and the scan's output and checkpoints. The convolution's output and the norm's are made
     again in the backward pass."""
 
     name = "mamba2_inner"
+    outputs = 2
+    kept = 2
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Options, bool], projected: Tensor, *others: Any) -> tuple[Tensor, Any]:
-        ctx.options, keep = call
-        out, final_state, y, checkpoints = _forward(projected, Weights(*others[3:]), call[0], others[:3], keep, True)
-        ctx.save_for_backward(projected, y, checkpoints, *others)
-        return out, final_state
+    def forward(framework: Framework, arrays: Arrays, call: tuple[Options, bool], training: bool) -> Arrays:
+        sequences, weights, (options, keep) = arrays[1:4], Weights(*arrays[4:]), call
+        mlp, z, xBC, dt = arrays[0].split(options.sizes.parts, dim=-1)
+        convolved, _ = causal_conv1d_forward(framework, _conv_inputs(xBC, weights, sequences), options.activation)
+        inputs = _scan_inputs(convolved.mT, z, dt, weights, options, sequences)
+        y, final_state, checkpoints = ssd.ssd_forward(framework, inputs, _scan_options(options), keep, training)
+        del convolved, inputs
+        out = _project_out(finish(y, z, mlp, weights.norm, options), weights)
+        return (out, final_state, y, checkpoints) if training else (out, final_state)
 
     @staticmethod
-    def backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dfinal_state: Tensor | None) -> tuple[Any, ...]:
-        with torch.autocast(saved[0].device.type, enabled=False):
-            return None, *_backward(ctx.options, dout, dfinal_state, *saved)
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, call: tuple[Options, bool], _: Any) -> Arrays:
+        (projected, *others, y, checkpoints), (dout, dfinal_state) = saved, gradients
+        with torch.autocast(projected.device.type, enabled=False):
+            return _backward(call[0], dout, dfinal_state, projected, y, checkpoints, *others)
 
 
 def _backward(

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqfuse.frameworks import Rule
+from seqfuse.frameworks import Arrays, Framework, Operator
 from seqfuse.frameworks.torch import FRAMEWORK
+from seqfuse.nn._recompute import recomputed
 from seqfuse.ops.causal_conv1d import SILU, causal_conv1d, causal_conv1d_backward, causal_conv1d_forward
 from seqfuse.ops.norm import rms_norm
 from seqfuse.ops.selective_scan import differentiable_scan, selective_scan_backward, selective_scan_forward
@@ -57,12 +58,16 @@ def mamba_inner(xz: Tensor, weights: Weights, selection: Selection, options: Opt
         out_bias=None if weights.out_bias is None else weights.out_bias.to(xz.dtype),
     )
     selection = selection._replace(delta_proj=selection.delta_proj.to(xz.dtype))
-    if options.recompute and FRAMEWORK.needs_grad(xz, *weights, *selection):
-        out: Tensor = FRAMEWORK.apply(_MambaInner, options, xz, *weights, *selection)
+    if options.recompute and not FRAMEWORK.is_traced(xz) and FRAMEWORK.needs_grad(xz, *weights, *selection):
+        out: Tensor = FRAMEWORK.run(_MambaInner, (xz, *weights, *selection), options)[0]
         return out
+
+    def convolve_and_select(x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        u = causal_conv1d(x, weights.conv, weights.conv_bias, activation="silu")
+        return u, _select(project(weights.x_proj, u), weights.A, selection, options)
+
     x, z = xz.chunk(2, dim=1)
-    u = causal_conv1d(x, weights.conv, weights.conv_bias, activation="silu")
-    selected = _select(project(weights.x_proj, u), weights.A, selection, options)
+    u, selected = recomputed(options.recompute, convolve_and_select, x)
     y = differentiable_scan(FRAMEWORK, _scan_inputs(u, z, selected, weights), (options.delta_softplus, False), False)
     return _project_out(y, weights)
 
@@ -71,8 +76,8 @@ def project(weight: Tensor, x: Tensor, channel_last: bool | None = None) -> Tens
     """weight @ x for each token, by default in x's layout."""
     batch, _, length = x.shape
     if _is_channel_last(x) if channel_last is None else channel_last:
-        return (_tokens(x) @ weight.T).view(batch, length, len(weight)).transpose(1, 2)
-    return (weight @ _tokens(x).T).view(len(weight), batch, length).transpose(0, 1)
+        return (_tokens(x) @ weight.T).view(batch, length, weight.shape[0]).transpose(1, 2)
+    return (weight @ _tokens(x).T).view(weight.shape[0], batch, length).transpose(0, 1)
 
 
 def _is_channel_last(x: Tensor) -> bool:
@@ -86,7 +91,7 @@ def _tokens(x: Tensor) -> Tensor:
 
 def _project_out(y: Tensor, weights: Weights) -> Tensor:
     out = functional.linear(_tokens(y), weights.out_proj, weights.out_bias)
-    return out.view(y.shape[0], y.shape[2], len(weights.out_proj))
+    return out.view(y.shape[0], y.shape[2], weights.out_proj.shape[0])
 
 
 def _select(projected: Tensor, A: Tensor, selection: Selection, options: Options) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,31 +132,31 @@ def _unpack(tensors: tuple[Any, ...]) -> tuple[Weights, Selection]:
     return Weights(*tensors[:count]), Selection(*tensors[count:])
 
 
-class _MambaInner(Rule):
+class _MambaInner(Operator):
     """Keeps xz, x_proj's narrow result and the scan's checkpoints. The convolution's output, delta and the scan's
     output, each half the size of xz, are made again in the backward pass."""
 
     name = "mamba_inner"
+    kept = 2
 
     @staticmethod
-    def forward(ctx: Any, options: Options, xz: Tensor, *parameters: Any) -> Tensor:
-        weights, selection = _unpack(parameters)
-        x, z = xz.chunk(2, dim=1)
-        u, _ = causal_conv1d_forward(FRAMEWORK, _conv_inputs(x, weights), SILU)
+    def forward(framework: Framework, arrays: Arrays, options: Options, training: bool) -> Arrays:
+        weights, selection = _unpack(arrays[1:])
+        x, z = arrays[0].chunk(2, dim=1)
+        u, _ = causal_conv1d_forward(framework, _conv_inputs(x, weights), SILU)
         projected = project(weights.x_proj, u)
         inputs = _scan_inputs(u, z, _select(projected, weights.A, selection, options), weights)
         scan_options = (options.delta_softplus, False)
-        y, _, checkpoints = selective_scan_forward(FRAMEWORK, inputs, scan_options, with_checkpoints=True)
-        ctx.options = options
-        ctx.save_for_backward(xz, projected, checkpoints, *parameters)
-        return _project_out(y, weights)
+        y, _, checkpoints = selective_scan_forward(framework, inputs, scan_options, with_checkpoints=True)
+        return _project_out(y, weights), projected, checkpoints
 
     @staticmethod
-    def backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor | None) -> tuple[Any, ...]:
-        if dout is None:
-            return (None,) * len(ctx.needs_input_grad)
-        with torch.autocast(saved[0].device.type, enabled=False):
-            return None, *_backward(ctx.options, dout.transpose(1, 2), *saved)
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Options, wanted: Any) -> Arrays:
+        if gradients[0] is None:
+            return ()
+        xz, *parameters, projected, checkpoints = saved
+        with torch.autocast(xz.device.type, enabled=False):
+            return _backward(options, gradients[0].transpose(1, 2), xz, projected, checkpoints, *parameters)
 
 
 def _backward(

@@ -24,11 +24,11 @@ def expect_mask(mask: Tensor, tokens: Tensor, cu_seqlens: Tensor | None, name: s
 
 def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
     if cu_seqlens is None:
-        return len(tokens)
+        return tokens.shape[0]
     FRAMEWORK.check(cu_seqlens, "cu_seqlens")
-    if cu_seqlens.ndim != 1 or len(cu_seqlens) == 0:
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(f"cu_seqlens: got shape {tuple(cu_seqlens.shape)}, expected (sequences + 1)")
-    return len(cu_seqlens) - 1
+    return cu_seqlens.shape[0] - 1
 
 
 def is_step(tokens: Tensor, cu_seqlens: Tensor | None) -> bool:
@@ -40,6 +40,12 @@ def without_padding(mix: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, mas
     """Runs mix(packed tokens, cu_seqlens) on the tokens whose mask is not 0, and gives zeros for the others."""
     kept = mask != 0
     cu_seqlens = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0)).int()
+    if FRAMEWORK.is_traced(tokens) or (tokens.is_cuda and torch.cuda.is_current_stream_capturing()):
+        # A graph cannot wait to learn how many are kept. The padding goes past the last boundary instead, as zeros.
+        padding = ~kept[..., None]
+        order = padding.flatten().to(torch.uint8).argsort(stable=True)
+        mixed = mix(tokens.masked_fill(padding, 0).flatten(0, 1).index_select(0, order)[None], cu_seqlens)[0]
+        return torch.empty_like(mixed).index_copy(0, order, mixed).unflatten(0, mask.shape).masked_fill(padding, 0)
     rows = kept.flatten().nonzero()[:, 0]
     mixed = mix(tokens.flatten(0, 1).index_select(0, rows)[None], cu_seqlens)[0]
     out = mixed.new_zeros(mask.numel(), mixed.shape[1]).index_copy_(0, rows, mixed)
@@ -51,7 +57,7 @@ def step_without_padding(step: Callable[[Tensor, Tensor | None], Tensor], token:
     if mask is None:
         return step(token[:, 0], None)[:, None]
     padding = mask == 0
-    state_indices = torch.arange(len(token), device=token.device).masked_fill_(padding[:, 0], -1)
+    state_indices = torch.arange(token.shape[0], device=token.device).masked_fill_(padding[:, 0], -1)
     return step(token[:, 0], state_indices).masked_fill(padding, 0)[:, None]
 
 

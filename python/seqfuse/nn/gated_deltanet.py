@@ -210,7 +210,7 @@ class GatedDeltaNet(GatedDeltaNetBase):
         state_indices, int32 or int64 (batch), names each item's slot of the cache. A negative one is padding.
         """
         self._expect_input(hidden_states, "batch")
-        memory = self._memory_in(cache, len(hidden_states) if state_indices is None else None)
+        memory = self._memory_in(cache, hidden_states.shape[0] if state_indices is None else None)
         return self._step(hidden_states, state_indices, memory)
 
     def new_cache(self, slots: int) -> GatedDeltaNetCache:
@@ -239,7 +239,7 @@ class GatedDeltaNet(GatedDeltaNetBase):
         conv_state, state = cache
         if slots is None:
             FRAMEWORK.check(conv_state, "conv_state")
-            slots = len(conv_state)
+            slots = conv_state.shape[0]
         expect_state("conv_state", conv_state, self._conv_shape(slots), self.A_log.device)
         expect_state("recurrent_state", state, self._state_shape(slots), self.A_log.device, (torch.float32,))
         return Memory(conv_state.split(self._channels, dim=1) if self.use_short_conv else (), state)

@@ -122,7 +122,7 @@ class MambaBase(nn.Module):
         x, z = self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
         past = state = None
         if cache is not None:
-            self._expect_cache(cache, len(x))
+            self._expect_cache(cache, x.shape[0])
             # Copies, since the backward pass reads them after the cache has moved on.
             past = cache.conv_state[..., 1:].to(x.dtype, copy=True)
             state = cache.ssm_state.to(torch.float32, copy=True)
@@ -149,7 +149,7 @@ class MambaBase(nn.Module):
         return out
 
     def _step(self, token: Tensor, cache: MambaCache, state_indices: Tensor | None) -> Tensor:
-        self._expect_cache(cache, len(token) if state_indices is None else None)
+        self._expect_cache(cache, token.shape[0] if state_indices is None else None)
         x, z = self.in_proj(token).chunk(2, dim=1)
         u = causal_conv1d_update(
             x.to(cache.conv_state.dtype),

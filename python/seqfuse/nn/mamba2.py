@@ -179,7 +179,7 @@ class Mamba2Base(nn.Module):
         if not isinstance(cache, MambaCache):
             raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
         FRAMEWORK.check(cache.conv_state, "conv_state")
-        shapes = self._cache_shapes(len(cache.conv_state) if slots is None else slots)
+        shapes = self._cache_shapes(cache.conv_state.shape[0] if slots is None else slots)
         for name, state, shape in zip(cache._fields, cache, shapes, strict=True):
             expect_state(name, state, shape, self.D.device)
 
@@ -234,7 +234,7 @@ class Mamba2(Mamba2Base):
         state_indices, int32 or int64 (batch), names each item's slot of the cache. A negative one is padding.
         """
         self._expect_input(hidden_states, "batch")
-        self._expect_cache(cache, len(hidden_states) if state_indices is None else None)
+        self._expect_cache(cache, hidden_states.shape[0] if state_indices is None else None)
         return self._step(hidden_states, state_indices, cache)
 
     def new_cache(self, slots: int) -> MambaCache:

@@ -1,1 +1,1 @@
-"""The operators. Each module holds a public function, its pure forward and backward passes, and its Rule."""
+"""The operators. Each module holds a public function, its two passes, and the Operator that joins them."""

@@ -13,3 +13,10 @@ def empty_state(framework: Framework, values: Array, keys: Array, cu_seqlens: Ar
         return None
     matrix = (value_size, key_size) if values_first else (key_size, value_size)
     return framework.empty(values, (boundaries - 1, heads, *matrix), "float32") if boundaries else None
+
+
+def empty_checkpoints(framework: Framework, values: Array, keys: Array) -> Array:
+    """What the binding would allocate, for a shape function: the plans' size, in a form that holds for symbols."""
+    batch, length, heads, value_size = values.shape
+    states = 0 if values.is_cuda else batch * (max(length - 1, 0) // 128)
+    return framework.checkpoints(values, states * heads * keys.shape[3] * value_size)

@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from seqfuse import _native
-from seqfuse.frameworks import Array, Framework, Rule, framework_of
-from seqfuse.ops._states import empty_state
+from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
+from seqfuse.ops._states import empty_checkpoints, empty_state
 
 IDENTITY, SIGMOID, DOUBLE_SIGMOID = 0, 1, 2  # sf_beta_activation
 
@@ -116,58 +116,54 @@ def options_for(scale: float | None, normalize_qk: bool, beta_activation: object
 
 def chunked(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """gated_delta_rule without autocast. Returns (out, the final state or None)."""
-    if framework.needs_grad(*inputs):
-        return framework.apply(_GatedDeltaRule, *inputs, (framework, options, with_final_state))
-    results = _empty_results(framework, inputs, options, with_final_state)
-    _native.delta_rule_forward(framework, *inputs, *results, False, *options)
-    return results
+    return framework.run(_GatedDeltaRule, inputs, (*options, with_final_state))
 
 
 def recurrent(
     framework: Framework, inputs: Inputs, extras: Inputs, options: Options, with_final_state: bool, in_place: bool
 ) -> Any:
     """gated_delta_rule_step without autocast. Extras are state_indices, gk, gv. Returns (out, new state or None)."""
-    call = (framework, options, with_final_state, in_place)
-    if framework.needs_grad(*inputs, *extras):
-        return framework.apply(_Step, *inputs, *extras, call)
-    return _step(inputs, extras, *call)
+    state = inputs[7] if in_place else None
+    if in_place:
+        inputs = (*inputs[:7], None, inputs[8])
+    return framework.run(_Step, (*inputs, *extras, state), (*options, with_final_state and not in_place))
 
 
-def _step(
-    inputs: Inputs, extras: Inputs, framework: Framework, options: Options, with_final_state: bool, in_place: bool
-) -> tuple[Array, Array]:
-    out, final_state = _empty_results(framework, inputs, options, with_final_state and not in_place)
-    _native.delta_rule_step(framework, *inputs, out, inputs[7] if in_place else final_state, *extras, *options)
-    return out, final_state
-
-
-def _empty_results(
-    framework: Framework, inputs: Inputs, options: Options, with_final_state: bool
-) -> tuple[Array, Array]:
-    q, v = inputs[0], inputs[2]
+def _empty_results(framework: Framework, arrays: Arrays, options: Any) -> tuple[Array, Array]:
+    q, v = arrays[0], arrays[2]
     if type(v) is not type(q):
         framework.check(v, "v")
     out = framework.empty(q, v.shape)
-    return out, empty_state(framework, out, q, inputs[8], options[-1]) if with_final_state else None
+    return out, empty_state(framework, out, q, arrays[8], options[4]) if options[5] else None
 
 
-class _GatedDeltaRule(Rule):
+class _GatedDeltaRule(Operator):
     name = "gated_delta_rule"
+    arrays = (
+        "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? beta, Tensor? A_log, Tensor? dt_bias, "
+        "Tensor? initial_state, Tensor? cu_seqlens"
+    )
+    options = (
+        "bool has_scale, float? scale, bool normalize_qk, int beta_activation, bool state_v_first, "
+        "bool with_final_state"
+    )
+    outputs = 2
+    kept = 1
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Array, Array]:
-        inputs = arguments[:-1]
-        framework, options, with_final_state = ctx.call = arguments[-1]
-        results = _empty_results(framework, inputs, options, with_final_state)
-        ctx.save_for_backward(*inputs, _native.delta_rule_forward(framework, *inputs, *results, True, *options))
-        return results
+    def forward(framework: Framework, arrays: Arrays, options: Any, training: bool) -> Arrays:
+        results = _empty_results(framework, arrays, options)
+        checkpoints = _native.delta_rule_forward(framework, *arrays, *results, training, *options[:5])
+        if not training:
+            return results
+        return *results, empty_checkpoints(framework, results[0], arrays[0]) if framework.shapes_only else checkpoints
 
     @staticmethod
-    def backward(ctx: Any, saved: Inputs, dout: Array, dfinal_state: Array) -> tuple[Array, ...]:
-        framework, options, _ = ctx.call
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Any, wanted: Any) -> Arrays:
         q, k, v, g, beta, A_log, dt_bias, initial_state, _, _ = saved
+        dout, dfinal_state = gradients
         rows, allocate = framework.empty_rows_like, framework.empty_like
-        gradients = (
+        results = (
             rows(q),
             rows(k),
             rows(v),
@@ -175,24 +171,28 @@ class _GatedDeltaRule(Rule):
             None if beta is None else allocate(beta),
             None if A_log is None else allocate(A_log),
             None if dt_bias is None else allocate(dt_bias),
-            framework.empty(initial_state, initial_state.shape)
-            if initial_state is not None and ctx.needs_input_grad[7]
-            else None,
+            framework.empty(initial_state, initial_state.shape) if wanted[7] else None,
         )
         dout = rows(v).zero_() if dout is None else dout
-        _native.delta_rule_backward(framework, *saved, dout, dfinal_state, *gradients, *options)
-        return *gradients, None, None
+        _native.delta_rule_backward(framework, *saved, dout, dfinal_state, *results, *options[:5])
+        return results
 
 
-class _Step(Rule):
-    """Lets a model decode with autograd on, and refuses a backward pass that would otherwise miss this path."""
-
+class _Step(Operator):
     name = "gated_delta_rule_step"
+    # `state` is the initial state and the final one, for an update in place.
+    arrays = _GatedDeltaRule.arrays + ", Tensor? state_indices, Tensor? gk, Tensor? gv, Tensor(a!)? state"
+    options = _GatedDeltaRule.options
+    outputs = 2
+    no_gradient = "gated_delta_rule_step has no gradient; gated_delta_rule with an initial_state has"
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Array, Array]:
-        return _step(arguments[:9], arguments[9:-1], *arguments[-1])
-
-    @staticmethod
-    def backward(ctx: Any, saved: Inputs, dout: Array, dfinal_state: Array) -> tuple[Array, ...]:
-        raise NotImplementedError("gated_delta_rule_step has no gradient; gated_delta_rule with an initial_state has")
+    def forward(framework: Framework, arrays: Arrays, options: Any, training: bool) -> Arrays:
+        results = out, final_state = _empty_results(framework, arrays, options)
+        initial_state, cu_seqlens, state_indices, gk, gv, state = arrays[7:]
+        if state is not None:
+            initial_state = final_state = state
+        _native.delta_rule_step(
+            framework, *arrays[:7], initial_state, cu_seqlens, out, final_state, state_indices, gk, gv, *options[:5]
+        )
+        return results

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from seqfuse import _native
-from seqfuse.frameworks import Array, Framework, Rule, framework_of
+from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
 
 _RMS, _LAYER = 0, 1  # sf_norm_kind
 _SILU, _SIGMOID = 0, 1  # sf_norm_activation
@@ -80,45 +80,46 @@ def _options(kind: int, group_size: int | None, gate_activation: str, gate_first
 def _norm(inputs: Inputs, options: Options, return_sum: bool, float32_sum: bool) -> Any:
     x, residual = inputs[0], inputs[3]
     framework = framework_of(x, "x")
-    needs_grad = framework.needs_grad(*inputs)
+    residual_dtype = None
     if residual is None:
         with_sum = return_sum and float32_sum and x.itemsize < 4
     else:
         framework.check(residual, "residual")
-        with_sum = return_sum or needs_grad
-        float32_sum = float32_sum or residual.dtype != x.dtype
-    call = (framework, options, with_sum, float32_sum)
-    out, total = framework.apply(_Norm, *inputs, call) if needs_grad else _forward(inputs, *call)
+        with_sum, residual_dtype = return_sum, residual.dtype
+        float32_sum = float32_sum or residual_dtype != x.dtype
+    dtype = x.dtype if with_sum or residual is not None else None
+    out, total = framework.run(_Norm, inputs, (*options, with_sum, float32_sum, dtype, residual_dtype))
     return (out, total if with_sum else x) if return_sum else out
 
 
-def _forward(
-    inputs: Inputs, framework: Framework, options: Options, with_sum: bool, float32_sum: bool
-) -> tuple[Array, Array]:
-    x = inputs[0]
-    out = framework.empty(x, x.shape)
-    total = framework.empty(x, x.shape, "float32" if float32_sum else None) if with_sum else None
-    _native.norm_forward(framework, *inputs, out, total, *options)
-    return out, total
-
-
-class _Norm(Rule):
+class _Norm(Operator):
     name = "norm"
+    arrays = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? gate"
+    # Where there is a sum, the backward pass keeps it in place of x and the residual, and so is told their dtypes.
+    options = (
+        "int kind, int? group_size, int gate_activation, bool gate_first, float eps, bool with_sum, bool float32_sum, "
+        "ScalarType? dtype, ScalarType? residual_dtype"
+    )
+    outputs = 2
 
     @staticmethod
-    def forward(ctx: Any, x: Array, weight: Array, bias: Array, residual: Array, gate: Array, call: Any) -> Any:
-        out, total = _forward((x, weight, bias, residual, gate), *call)
-        ctx.call = call
-        ctx.dtypes = x.dtype, None if residual is None else residual.dtype
-        ctx.save_for_backward(x if total is None else total, weight, bias, gate)
+    def forward(framework: Framework, arrays: Arrays, options: Any, training: bool) -> Arrays:
+        x = arrays[0]
+        out, total = framework.empty(x, x.shape), None
+        if options[5] or (training and arrays[3] is not None):
+            total = framework.empty(x, x.shape, "float32" if options[6] else None)
+        _native.norm_forward(framework, *arrays, out, total, *options[:5])
         return out, total
 
+    @classmethod
+    def saved(cls, arrays: Arrays, results: Arrays) -> Arrays:
+        x, weight, bias, _, gate = arrays
+        return x if results[1] is None else results[1], weight, bias, gate
+
     @staticmethod
-    def backward(ctx: Any, saved: tuple[Array, ...], dout: Array, dsum: Array) -> tuple[Array, ...]:
-        framework, options = ctx.call[:2]
-        dtype, residual_dtype = ctx.dtypes
-        total, weight, bias, gate = saved
-        _, wants_dweight, wants_dbias, wants_dresidual = ctx.needs_input_grad[:4]
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Any, wanted: Any) -> Arrays:
+        (total, weight, bias, gate), (dout, dsum), (dtype, residual_dtype) = saved, gradients, options[7:]
+        _, wants_dweight, wants_dbias, wants_dresidual, _ = wanted
         if dout is None:
             dout = total.new_zeros(total.shape, dtype=dtype)
         dx = framework.empty(dout, dout.shape)
@@ -128,5 +129,5 @@ class _Norm(Rule):
         dresidual = None
         if wants_dresidual and residual_dtype != dtype:
             dresidual = framework.empty(dout, dout.shape, str(residual_dtype).removeprefix("torch."))
-        _native.norm_backward(framework, *saved, dout, dsum, dx, dweight, dbias, dresidual, dgate, *options)
-        return dx, dweight, dbias, dx if wants_dresidual and dresidual is None else dresidual, dgate, None
+        _native.norm_backward(framework, *saved, dout, dsum, dx, dweight, dbias, dresidual, dgate, *options[:5])
+        return dx, dweight, dbias, dx if wants_dresidual and dresidual is None else dresidual, dgate

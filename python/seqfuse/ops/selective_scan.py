@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from seqfuse import _native
-from seqfuse.frameworks import Array, Framework, Rule, framework_of
+from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
 
 # u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens. From D on, each may be None.
 Inputs = tuple[Array, ...]
@@ -59,10 +59,8 @@ def selective_scan(
 
 def differentiable_scan(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """selective_scan without autocast."""
-    if framework.needs_grad(*inputs):
-        return framework.apply(_SelectiveScan, *inputs, (framework, options, with_final_state))
-    out, final_state, _ = selective_scan_forward(framework, inputs, options, with_final_state=with_final_state)
-    return (out, final_state) if with_final_state else out
+    results = framework.run(_SelectiveScan, inputs, (*options, with_final_state))
+    return results if with_final_state else results[0]
 
 
 def selective_scan_forward(
@@ -77,6 +75,8 @@ def selective_scan_forward(
     out = framework.empty_like(inputs[0])
     final_state = _empty_state(framework, out, inputs[2], inputs[9]) if with_final_state else None
     checkpoints = _native.selective_scan_forward(framework, *inputs, out, final_state, with_checkpoints, *options)
+    if with_checkpoints and framework.shapes_only:
+        checkpoints = framework.checkpoints(out, _checkpoint_elements(out, inputs[2]))
     return out, final_state, checkpoints
 
 
@@ -125,22 +125,34 @@ def _empty_state(framework: Framework, tokens: Array, A: Array, cu_seqlens: Arra
     return framework.empty(A, (max(math.prod(cu_seqlens.shape) - 1, 0), *A.shape))
 
 
-class _SelectiveScan(Rule):
+def _checkpoint_elements(u: Array, A: Array) -> int:
+    """What the plans ask for, in a form that holds for symbolic sizes: a state after every so many tokens."""
+    batch, _, length = u.shape
+    parts = 2 if A.is_complex() else 1
+    interval = (128 if u.itemsize == 2 and parts == 1 else 64) if u.is_cuda else 64
+    return math.prod((batch, max(length - 1, 0) // interval, *A.shape, parts))  # type: ignore[no-any-return]
+
+
+class _SelectiveScan(Operator):
     name = "selective_scan"
+    arrays = (
+        "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? delta_bias, "
+        "Tensor? initial_state, Tensor? cu_seqlens"
+    )
+    options = "bool delta_softplus, bool reverse, bool with_final_state"
+    outputs = 2
+    kept = 1
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        inputs = arguments[:-1]
-        framework, options, with_final_state = ctx.call = arguments[-1]
-        out, final_state, checkpoints = selective_scan_forward(
-            framework, inputs, options, with_final_state=with_final_state, with_checkpoints=True
+    def forward(framework: Framework, arrays: Arrays, options: Any, training: bool) -> Arrays:
+        results = selective_scan_forward(
+            framework, arrays, options[:2], with_final_state=options[2], with_checkpoints=training
         )
-        ctx.save_for_backward(*inputs, checkpoints)
-        return (out, final_state) if with_final_state else out
+        return results if training else results[:2]
 
     @staticmethod
-    def backward(ctx: Any, saved: tuple[Array, ...], dout: Array, dfinal_state: Array = None) -> tuple[Array, ...]:
-        framework, options, _ = ctx.call
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Any, wanted: Any) -> Arrays:
+        dout, dfinal_state = gradients
         if dout is None:
             dout = framework.empty_like(saved[0]).zero_()
-        return *selective_scan_backward(framework, saved[:-1], saved[-1], dout, dfinal_state, options), None, None
+        return selective_scan_backward(framework, saved[:-1], saved[-1], dout, dfinal_state, options[:2])

@@ -1,9 +1,7 @@
 """One token of the selective scan, for decoding. The library checks the arrays."""
 
-from typing import Any
-
 from seqfuse import _native
-from seqfuse.frameworks import Array, Framework, Rule, framework_of
+from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
 
 
 def selective_state_update(
@@ -41,26 +39,20 @@ def selective_state_update(
     framework = framework_of(u, "u")
     framework.will_write(state, "state")
     arrays = (state, u, delta, A, B, C, D, z, delta_bias, state_indices)
-    if framework.needs_grad(*arrays):
-        return framework.apply(_Update, *arrays, (framework, delta_softplus))
-    return _update(arrays, framework, delta_softplus)
+    return framework.run(_Update, arrays, (delta_softplus,))[0]
 
 
-def _update(arrays: tuple[Array, ...], framework: Framework, delta_softplus: bool) -> Array:
-    out = framework.empty_rows_like(arrays[1])
-    _native.selective_state_update(framework, *arrays, out, delta_softplus)
-    return out
-
-
-class _Update(Rule):
-    """Lets a model decode with autograd on, and refuses a backward pass that would otherwise miss this path."""
-
+class _Update(Operator):
     name = "selective_state_update"
+    arrays = (
+        "Tensor(a!) state, Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
+        "Tensor? delta_bias, Tensor? state_indices"
+    )
+    options = "bool delta_softplus"
+    no_gradient = "selective_state_update has no gradient; selective_scan with an initial_state has"
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Array:
-        return _update(arguments[:-1], *arguments[-1])
-
-    @staticmethod
-    def backward(ctx: Any, saved: tuple[Array, ...], dout: Array) -> tuple[Array, ...]:
-        raise NotImplementedError("selective_state_update has no gradient; selective_scan with an initial_state has")
+    def forward(framework: Framework, arrays: Arrays, options: tuple[bool], training: bool) -> Arrays:
+        out = framework.empty_rows_like(arrays[1])
+        _native.selective_state_update(framework, *arrays, out, *options)
+        return (out,)

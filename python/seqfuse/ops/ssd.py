@@ -3,8 +3,8 @@
 from typing import Any
 
 from seqfuse import _native
-from seqfuse.frameworks import Array, Framework, Rule, framework_of
-from seqfuse.ops._states import empty_state
+from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
+from seqfuse.ops._states import empty_checkpoints, empty_state
 
 # x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens, seq_idx. From D on, each may be None.
 Inputs = tuple[Array, ...]
@@ -71,9 +71,7 @@ def options_for(dt_softplus: bool, dt_limit: tuple[float, float] | None) -> Opti
 
 def differentiable_ssd(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """ssd without autocast. Returns (out, the final state or None)."""
-    if framework.needs_grad(*inputs):
-        return framework.apply(_Ssd, *inputs, (framework, options, with_final_state))
-    return ssd_forward(framework, inputs, options, with_final_state, False)[:2]
+    return framework.run(_Ssd, inputs, (*options, with_final_state))
 
 
 def ssd_forward(
@@ -82,7 +80,10 @@ def ssd_forward(
     """Returns (out, the final state or None, the checkpoints or None). The backward pass needs only the last."""
     out = framework.empty(inputs[0], inputs[0].shape)
     final_state = empty_state(framework, out, inputs[3], inputs[9], True) if with_final_state else None
-    return out, final_state, _native.ssd_forward(framework, *inputs, out, final_state, with_checkpoints, *options)
+    checkpoints = _native.ssd_forward(framework, *inputs, out, final_state, with_checkpoints, *options)
+    if with_checkpoints and framework.shapes_only:
+        checkpoints = empty_checkpoints(framework, out, inputs[3])
+    return out, final_state, checkpoints
 
 
 def ssd_backward(
@@ -116,20 +117,24 @@ def ssd_backward(
     return gradients
 
 
-class _Ssd(Rule):
+class _Ssd(Operator):
     name = "ssd"
+    arrays = (
+        "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, "
+        "Tensor? initial_state, Tensor? cu_seqlens, Tensor? seq_idx"
+    )
+    options = "bool dt_softplus, bool dt_clamp, float dt_min, float dt_max, bool with_final_state"
+    outputs = 2
+    kept = 1
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Array, Array]:
-        inputs = arguments[:-1]
-        framework, options, with_final_state = ctx.call = arguments[-1]
-        out, final_state, checkpoints = ssd_forward(framework, inputs, options, with_final_state, True)
-        ctx.save_for_backward(*inputs, checkpoints)
-        return out, final_state
+    def forward(framework: Framework, arrays: Arrays, options: Any, training: bool) -> Arrays:
+        results = ssd_forward(framework, arrays, options[:4], options[4], training)
+        return results if training else results[:2]
 
     @staticmethod
-    def backward(ctx: Any, saved: Inputs, dout: Array, dfinal_state: Array) -> tuple[Array, ...]:
-        framework, options, _ = ctx.call
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Any, wanted: Any) -> Arrays:
+        dout, dfinal_state = gradients
         if dout is None:
             dout = framework.empty_rows_like(saved[0]).zero_()
-        return *ssd_backward(framework, saved[:-1], saved[-1], dout, dfinal_state, options), None, None, None
+        return ssd_backward(framework, saved[:-1], saved[-1], dout, dfinal_state, options[:4])

@@ -36,7 +36,24 @@ def _with_peer_signature(inner: Inner, name: str, doc: str) -> Callable[..., Ten
         dt_rms_weight: Tensor | None = None,
         b_c_dt_rms_eps: float = 1e-6,
     ) -> Tensor:
-        _check(locals())
+        given = {
+            "xz": xz,
+            "conv1d_weight": conv1d_weight,
+            "x_proj_weight": x_proj_weight,
+            "delta_proj_weight": delta_proj_weight,
+            "out_proj_weight": out_proj_weight,
+            "out_proj_bias": out_proj_bias,
+            "A": A,
+            "B": B,
+            "C": C,
+            "B_proj_bias": B_proj_bias,
+            "C_proj_bias": C_proj_bias,
+            "checkpoint_lvl": checkpoint_lvl,
+            "b_rms_weight": b_rms_weight,
+            "c_rms_weight": c_rms_weight,
+            "dt_rms_weight": dt_rms_weight,
+        }
+        _check(given)  # torch.compile cannot trace locals()
         A, D, delta_bias = map(_widened, (A, D, delta_bias))
         B, C = (_widened(each) if each is not None and each.ndim == 2 else each for each in (B, C))
         conv = conv1d_weight.squeeze(1)

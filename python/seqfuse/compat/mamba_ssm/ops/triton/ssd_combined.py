@@ -108,7 +108,7 @@ def _varlen_states(inputs: ssd.Inputs, options: ssd.Options, cu_seqlens: Tensor 
         raise ValueError(f"seq_idx: got None, expected the ids that separate the {count} sequences of cu_seqlens")
     if state is not None:
         state = functional.pad(state, (0, 0, 0, 0, 0, 0, 0, count - 1))
-    states: Tensor = ssd.ssd_forward(FRAMEWORK, (*tensors, state, cu_seqlens, seq_idx), options, True, False)[1]
+    states: Tensor = ssd.differentiable_ssd(FRAMEWORK, (*tensors, state, cu_seqlens, seq_idx), options, True)[1]
     return states
 
 
