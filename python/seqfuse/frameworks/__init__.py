@@ -3,9 +3,9 @@
 import importlib
 import sys
 
-from seqfuse.frameworks.base import Array, Arrays, Framework, Operator, Rule, wrong_type
+from seqfuse.frameworks.base import Array, Arrays, Framework, Operator, wrong_type
 
-__all__ = ["Array", "Arrays", "Framework", "Operator", "Rule", "framework_of"]
+__all__ = ["Array", "Arrays", "Framework", "Operator", "framework_of"]
 
 # A library, which is also the name of its module in this folder, and its array class.
 _LIBRARIES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}

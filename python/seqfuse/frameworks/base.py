@@ -17,19 +17,6 @@ def wrong_type(value: object, name: str, expected: str) -> TypeError:
     return TypeError(f"{name}: got {given}, expected {expected}")
 
 
-class Rule:
-    """An operator's derivative: a torch.autograd.Function that can be written without importing torch.
-
-    Both functions are static methods, and differ from torch's in two ways. `backward(ctx, saved, *gradients)` is
-    handed ctx.saved_tensors, which activation checkpointing lets be read only once. And the gradient of an output
-    that the loss did not use is None, never zeros. Differentiating `backward` raises.
-    """
-
-    name: ClassVar[str]  # the operator's, for errors and grad_fn
-    forward: ClassVar[Callable[..., Any]]
-    backward: ClassVar[Callable[..., tuple[Array, ...]]]
-
-
 class Operator:
     """An operator's passes, written once for eager calls, autograd and torch.ops.seqfuse.<name>. Call Framework.run.
 
@@ -132,10 +119,6 @@ class Framework(abc.ABC):
     def needs_grad(self, *arrays: Array) -> bool:
         """Whether autograd must see a call on these arguments, any of which may be None."""
         return False
-
-    def apply(self, rule: type[Rule], *arguments: Any) -> Any:
-        """Calls rule.forward(ctx, *arguments) under autograd. Only for use when needs_grad() says so."""
-        raise NotImplementedError(f"{rule.name}: only torch tensors have gradients")
 
     def deterministic(self) -> bool:
         """Whether the library's own switch asks for the same bits on every run."""

@@ -11,8 +11,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from seqfuse.frameworks import torch_library
-from seqfuse.frameworks.base import Array, Arrays, Framework, Operator, Rule
-from seqfuse.frameworks.torch_autograd import FirstDerivative, differentiable
+from seqfuse.frameworks.base import Array, Arrays, Framework, Operator
+from seqfuse.frameworks.torch_autograd import differentiable
 
 _DTYPES: dict[str | None, torch.dtype | None] = {
     name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
@@ -20,8 +20,6 @@ _DTYPES: dict[str | None, torch.dtype | None] = {
 _DTYPES[None] = None
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
-
-_appliers: dict[type, Callable[..., Any]] = {}
 
 
 def _any_tensor_requires_grad(*arrays: Array) -> bool:
@@ -110,7 +108,7 @@ class Torch(Framework):
             return tuple([_autocast(array) for array in arrays])
         return arrays
 
-    def is_traced(self, array: Tensor) -> bool:
+    def is_traced(self, array: Array) -> bool:
         """Whether a compiler, a dispatch mode or a tensor subclass has to see calls on `array` as torch operators."""
         return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or array.__torch_dispatch__ is not _NO_DISPATCH
 
@@ -122,11 +120,7 @@ class Torch(Framework):
                 raise NotImplementedError(
                     f"{operator.name}: torch.func transforms are not supported; use torch.autograd"
                 )
-            if operator not in _appliers:
-                _appliers[operator] = differentiable(
-                    operator, self, operator.forward, getattr(operator, "backward", None)
-                )
-            return _appliers[operator](options, *arrays)  # type: ignore[no-any-return]
+            return _under_autograd(operator)(options, *arrays)
         return operator.forward(self, arrays, options, False)
 
     def needs_grad(self, *arrays: Array) -> bool:
@@ -136,10 +130,10 @@ class Torch(Framework):
             return True
         return forward_ad._current_level >= 0  # autograd refuses a tangent that a direct call would drop
 
-    def apply(self, rule: type[Rule], *arguments: Any) -> Any:
-        if torch._C._are_functorch_transforms_active():
-            raise NotImplementedError(f"{rule.name}: torch.func transforms are not supported; use torch.autograd")
-        return (_appliers.get(rule) or _appliers.setdefault(rule, _make_applier(rule)))(*arguments)
+
+@functools.cache
+def _under_autograd(operator: type[Operator]) -> Callable[..., Arrays]:
+    return differentiable(operator, FRAMEWORK, operator.forward, None if operator.no_gradient else operator.backward)
 
 
 def _autocast(array: Array) -> Array:
@@ -147,27 +141,6 @@ def _autocast(array: Array) -> Array:
         return array
     device = "cuda" if array.is_cuda else "cpu"
     return array.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else array
-
-
-def _make_applier(rule: type[Rule]) -> Callable[..., Any]:
-    """Makes the torch.autograd.Function of a rule, and returns its apply."""
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        return rule.forward(ctx, *arguments)
-
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        saved = ctx.saved_tensors
-        if not torch.is_grad_enabled():
-            return rule.backward(ctx, saved, *gradients)
-        guard: Any = FirstDerivative
-        return guard.apply(rule.name, lambda: rule.backward(ctx, saved, *gradients), *saved, *gradients)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type("Seqfuse" + rule.name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    # Function.apply is a Python wrapper that serves torch.func and costs microseconds; this is the C function below.
-    applier: Callable[..., Any] = super(torch.autograd.Function, function).apply
-    return applier
 
 
 class _Dispatched(Torch):

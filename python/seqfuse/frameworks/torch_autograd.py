@@ -32,7 +32,7 @@ def differentiable(
         wanted = ctx.needs_input_grad[1:]
         arguments = framework, saved, gradients, ctx.options, wanted
         if is_grad_enabled():
-            guard: Any = FirstDerivative
+            guard: Any = _FirstDerivative
             results = guard.apply(operator.name, lambda: backward_pass(*arguments), *saved, *gradients)
         else:
             results = backward_pass(*arguments)
@@ -45,7 +45,7 @@ def differentiable(
     return apply
 
 
-class FirstDerivative(torch.autograd.Function):
+class _FirstDerivative(torch.autograd.Function):
     """A backward pass under create_graph=True. Its results hang from all that they depend on, so that asking for a
     second derivative raises, where detached results would count as constants."""
 

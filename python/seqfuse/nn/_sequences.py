@@ -45,7 +45,8 @@ def without_padding(mix: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, mas
         padding = ~kept[..., None]
         order = padding.flatten().to(torch.uint8).argsort(stable=True)
         mixed = mix(tokens.masked_fill(padding, 0).flatten(0, 1).index_select(0, order)[None], cu_seqlens)[0]
-        return torch.empty_like(mixed).index_copy(0, order, mixed).unflatten(0, mask.shape).masked_fill(padding, 0)
+        out = torch.empty_like(mixed).index_copy(0, order, mixed)
+        return out.view(*mask.shape, mixed.shape[1]).masked_fill(padding, 0)
     rows = kept.flatten().nonzero()[:, 0]
     mixed = mix(tokens.flatten(0, 1).index_select(0, rows)[None], cu_seqlens)[0]
     out = mixed.new_zeros(mask.numel(), mixed.shape[1]).index_copy_(0, rows, mixed)

@@ -226,7 +226,7 @@ class _Attention(Operator):
     @staticmethod
     def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Options, wanted: Any) -> Arrays:
         # A compiler asks for this pass's shapes whether or not it will run.
-        if not (saved[15] is None and saved[16] is None) and framework.skip is None:
+        if not (saved[15] is None and saved[16] is None) and not framework.shapes_only:
             raise NotImplementedError("attention has no gradient with cache_rows or page_table; gather k and v instead")
         allocate = framework.empty_rows_like
         targets = allocate(saved[0]), allocate(saved[1]), allocate(saved[2])

@@ -130,7 +130,7 @@ def _checkpoint_elements(u: Array, A: Array) -> int:
     batch, _, length = u.shape
     parts = 2 if A.is_complex() else 1
     interval = (128 if u.itemsize == 2 and parts == 1 else 64) if u.is_cuda else 64
-    return math.prod((batch, max(length - 1, 0) // interval, *A.shape, parts))  # type: ignore[no-any-return]
+    return math.prod((batch, max(length - 1, 0) // interval, *A.shape, parts))
 
 
 class _SelectiveScan(Operator):
