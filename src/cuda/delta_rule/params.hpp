@@ -6,7 +6,7 @@
 namespace sf::cuda::delta_rule {
 
 inline constexpr int kStepThreads = 128;
-inline constexpr int kWarpValues = 16;  // the columns of a state that one warp holds
+inline constexpr int kStepElements = 8192;  // of a state, in one block
 
 // Along which axis a state can be moved 16 bytes at a time.
 enum class Runs : int32_t { kNone, kKeys, kValues };
@@ -19,6 +19,9 @@ struct StepParams {
   int64_t slots_are_64_bit;
   int64_t slots;
   Runs initial_runs, final_runs;
+  int32_t log2_key_groups;  // 2 to 4: a block's threads lie in this many groups along the keys, 16 keys to each
+
+  SF_HOST_DEVICE int columns() const { return kStepElements / 16 >> log2_key_groups; }
 };
 
 }  // namespace sf::cuda::delta_rule

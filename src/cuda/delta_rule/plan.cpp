@@ -1,8 +1,8 @@
 #include "cuda/delta_rule/plan.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <limits>
-
-#include "core/text.hpp"
 
 namespace sf::cuda {
 namespace {
@@ -82,11 +82,12 @@ delta_rule::StepPlan plan(const DeltaRuleStep& p, const Device& device) {
                    .slots_are_64_bit = p.state_indices.dtype == DType::kInt64 ? 1 : 0,
                    .slots = p.slots,
                    .initial_runs = runs_of(p.initial_state),
-                   .final_runs = runs_of(p.final_state)};
-  result.kernel =
-      concat("sf_delta_rule_step_", short_name(p.q.dtype), "_k", result.params.in.key_panels() * matrix_scan::kChunk);
-  const int64_t warps = p.sequences * p.value_heads * ceil_div(p.value_size, kWarpValues);
-  result.shape = {.blocks = ceil_div(32 * warps, kStepThreads), .threads = kStepThreads, .overlaps_prior = true};
+                   .final_runs = runs_of(p.final_state),
+                   .log2_key_groups = std::max(2, static_cast<int>(std::bit_width(uint64_t(p.key_size - 1) / 16)))};
+  result.kernel = "sf_delta_rule_recurrent";
+  result.shape = {.blocks = p.sequences * p.value_heads * ceil_div(p.value_size, result.params.columns()),
+                  .threads = kStepThreads,
+                  .overlaps_prior = true};
   return result;
 }
 
