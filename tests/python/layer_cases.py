@@ -5,7 +5,7 @@ import functools
 import torch
 
 from helpers import run_with_gradients, widen
-from matrix_scan_cases import BF16, BOUNDS, F32, TIGHTER, require_kernel
+from matrix_scan_cases import BF16, BOUNDS, F32, TIGHTER
 from scan_cases import changed
 from seqfuse.nn import GatedDeltaNet, Mamba2
 from seqfuse.reference.gated_deltanet import gated_deltanet
@@ -20,13 +20,11 @@ def working_dtype(device):
 
 
 def delta_net(device, dtype=BF16, kind=GatedDeltaNet, **options):
-    require_kernel(device, dtype)
     options = {"head_dim": 16, "num_heads": 2, "num_v_heads": 4, "expand_v": 1.5} | options
     return unsettled(kind(FEATURES, **options, device=device, dtype=dtype))
 
 
 def mamba_2(device, dtype=BF16, kind=Mamba2, **options):
-    require_kernel(device, dtype)
     options = {"headdim": 16, "d_state": 24, "ngroups": 2, "dt_min": 0.05, "dt_max": 0.5} | options
     return unsettled(kind(FEATURES, **options, device=device, dtype=dtype))
 

@@ -16,17 +16,6 @@ from seqfuse.reference.ssd import ssd as ssd_reference
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
-
-def gpu_refuses(dtype, key_size, value_size):
-    """What the GPU has no chunked kernel for. Tests skip these, but for one that expects the refusal."""
-    return dtype == F32 or key_size % 8 != 0 or value_size % 8 != 0
-
-
-def require_kernel(device, dtype, key_size=64, value_size=64):
-    if device == "cuda" and gpu_refuses(dtype, key_size, value_size):
-        pytest.skip("the GPU has no kernel for this")
-
-
 # (key or state size, value or head size): between them they reach every tile shape, whole and partly filled.
 SIZES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 512), (8, 8), (16, 32), (96, 200), (192, 72)]
 ODD_SIZES = [(1, 3), (3, 1), (17, 33), (63, 65), (255, 9), (5, 511)]
@@ -90,7 +79,6 @@ class Scan:
         some hundreds."""
         shape = Shape(**changes)
         sizes = shape.sizes or ((64, 64) if device == "cuda" else (24, 40))
-        require_kernel(device, shape.dtype, *sizes)
         batch, sequences = (shape.batch, shape.batch) if shape.lengths is None else (1, len(shape.lengths))
         with torch.device(device):
             inputs = self.draw(dataclasses.replace(shape, batch=batch, sizes=sizes), sequences)

@@ -14,7 +14,7 @@ step = seqfuse.gated_delta_rule_step
 
 
 def inputs_for(device, **shape):
-    """Drawn for the CPU, since a GPU's step has none of its chunked form's limits."""
+    """The same values on every device."""
     inputs = DELTA_RULE.inputs("cpu", **{"batch": 3, "length": 3} | shape)
     return {name: each.to(device) if torch.is_tensor(each) else each for name, each in inputs.items()}
 

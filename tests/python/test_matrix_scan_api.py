@@ -7,7 +7,7 @@ import torch.utils.checkpoint
 
 import seqfuse
 from helpers import assert_same_bits
-from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, SSD, both_scans, gpu_refuses
+from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, SSD, both_scans
 from scan_cases import changed
 
 
@@ -109,18 +109,6 @@ def test_it_runs_on_the_tensors_device(scan):
         pytest.skip("needs two GPUs")
     scan.check(converted(scan.inputs("cuda"), lambda each: each.to("cuda:1")))
     assert torch.cuda.current_device() == 0
-
-
-@pytest.mark.gpu
-@both_scans
-@pytest.mark.parametrize(("dtype", "sizes"), [(F32, (64, 64)), (BF16, (20, 64)), (BF16, (64, 20))], ids=str)
-def test_what_the_gpu_lacks_it_refuses(scan, dtype, sizes):
-    inputs = converted(scan.inputs("cpu", dtype=dtype, sizes=sizes), torch.Tensor.cuda)
-    if gpu_refuses(dtype, *sizes):
-        with pytest.raises(NotImplementedError, match=r"^\w+: got .*, expected "):
-            scan.function(**inputs)
-    else:
-        scan.check(inputs)
 
 
 def boundaries(*values):

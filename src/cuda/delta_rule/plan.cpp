@@ -40,18 +40,18 @@ delta_rule::Runs runs_of(const Tensor& state) {
 
 }  // namespace
 
-matrix_scan::ChunkPlan plan(const DeltaRuleForward& p, const Device& device) {
+plain_scan::ScanPlan plan(const DeltaRuleForward& p, const Device& device) {
   matrix_scan::Call call = call_of(p, device);
-  matrix_scan::expect_tiles({&p.q, &p.k, &p.v, &p.out});
   call.params.out = operand<4>(p.out);
   call.params.final_state = operand<4>(p.final_state);
   call.spare = matrix_scan::spare_tokens_of(call.params.in.sequences, {&p.out});
+  if (plain_scan::is_needed(call)) return plain_scan::plan_forward(call);
+  matrix_scan::expect_tiles({&p.q, &p.k, &p.v, &p.out});
   return matrix_scan::plan_forward(call, device);
 }
 
-matrix_scan::ChunkPlan plan(const DeltaRuleBackward& p, const Device& device) {
+plain_scan::ScanPlan plan(const DeltaRuleBackward& p, const Device& device) {
   matrix_scan::Call call = call_of(p, device);
-  matrix_scan::expect_tiles({&p.q, &p.k, &p.v, &p.dout, &p.dq, &p.dk, &p.dv});
   matrix_scan::Params& params = call.params;
   params.dout = operand<4>(p.dout);
   params.dfinal_state = operand<4>(p.dfinal_state);
@@ -64,12 +64,13 @@ matrix_scan::ChunkPlan plan(const DeltaRuleBackward& p, const Device& device) {
   params.drate = operand<1>(p.dA_log);
   params.dbias = operand<1>(p.ddt_bias);
   call.spare = matrix_scan::spare_tokens_of(params.in.sequences, {&p.dq, &p.dk, &p.dv, &p.dg, &p.dbeta});
+  if (plain_scan::is_needed(call)) return plain_scan::plan_backward(call);
+  matrix_scan::expect_tiles({&p.q, &p.k, &p.v, &p.dout, &p.dq, &p.dk, &p.dv});
   return matrix_scan::plan_backward(call, device);
 }
 
 delta_rule::StepPlan plan(const DeltaRuleStep& p, const Device& device) {
   using namespace delta_rule;
-  for (const Tensor* tensor : {&p.q, &p.k}) expect_contiguous_along(*tensor, 3);
   StepPlan result;
   result.params = {.in = inputs_of(p, device),
                    .initial_state = operand<4>(p.initial_state),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/delta_rule/params.hpp"
-#include "cuda/matrix_scan/plan.hpp"
+#include "cuda/plain_scan/plan.hpp"
 #include "ops/delta_rule/problem.hpp"
 
 namespace sf::cuda {
@@ -15,8 +15,8 @@ struct StepPlan : Plan {
 
 }  // namespace delta_rule
 
-matrix_scan::ChunkPlan plan(const DeltaRuleForward& problem, const Device& device);
-matrix_scan::ChunkPlan plan(const DeltaRuleBackward& problem, const Device& device);
+plain_scan::ScanPlan plan(const DeltaRuleForward& problem, const Device& device);
+plain_scan::ScanPlan plan(const DeltaRuleBackward& problem, const Device& device);
 delta_rule::StepPlan plan(const DeltaRuleStep& problem, const Device& device);
 
 void launch(const DeltaRuleStep& problem, const delta_rule::StepPlan& plan, const Device& device,

@@ -157,15 +157,6 @@ Inputs inputs_of(const MatrixScan& scan, const Tensor& q, const Tensor& k, const
 }
 
 void expect_tiles(std::initializer_list<const Tensor*> tensors) {
-  for (const Tensor* tensor : tensors) {
-    if (!*tensor) continue;
-    if (tensor->dtype == DType::kFloat32) {
-      unsupported(tensor->name, "got dtype float32, expected bfloat16 or float16 on a GPU");
-    }
-    if (tensor->shape[3] % 8 != 0) {
-      unsupported(tensor->name, "got a last axis of size ", tensor->shape[3], ", expected a multiple of 8 on a GPU");
-    }
-  }
   for (const Tensor* tensor : tensors) expect_contiguous_along(*tensor, 3, 16);
 }
 

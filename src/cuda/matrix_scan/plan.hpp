@@ -44,7 +44,7 @@ struct ChunkPlan : Plan {
 // no kernel here serves.
 Inputs inputs_of(const MatrixScan& scan, const Tensor& q, const Tensor& k, const Tensor& v, const Device& device);
 
-// Refuses a dtype, size or layout that the chunk kernels cannot read or write.
+// Refuses a layout that the chunk kernels cannot read or write.
 void expect_tiles(std::initializer_list<const Tensor*> tensors);
 
 // `outputs` are (batch, length, heads) or (batch, length, heads, size), and may be absent.

@@ -26,18 +26,18 @@ matrix_scan::Call call_of(const Ssd& p, const Device& device) {
 
 }  // namespace
 
-matrix_scan::ChunkPlan plan(const SsdForward& p, const Device& device) {
+plain_scan::ScanPlan plan(const SsdForward& p, const Device& device) {
   matrix_scan::Call call = call_of(p, device);
-  matrix_scan::expect_tiles({&p.x, &p.B, &p.C, &p.z, &p.out});
   call.params.out = operand<4>(p.out);
   call.params.final_state = state_operand(p.final_state);
   call.spare = matrix_scan::spare_tokens_of(call.params.in.sequences, {&p.out});
+  if (plain_scan::is_needed(call)) return plain_scan::plan_forward(call);
+  matrix_scan::expect_tiles({&p.x, &p.B, &p.C, &p.z, &p.out});
   return matrix_scan::plan_forward(call, device);
 }
 
-matrix_scan::ChunkPlan plan(const SsdBackward& p, const Device& device) {
+plain_scan::ScanPlan plan(const SsdBackward& p, const Device& device) {
   matrix_scan::Call call = call_of(p, device);
-  matrix_scan::expect_tiles({&p.x, &p.B, &p.C, &p.z, &p.dout, &p.dx, &p.dB, &p.dC, &p.dz});
   matrix_scan::Params& params = call.params;
   params.dout = operand<4>(p.dout);
   params.dfinal_state = state_operand(p.dfinal_state);
@@ -51,6 +51,8 @@ matrix_scan::ChunkPlan plan(const SsdBackward& p, const Device& device) {
   params.dbias = operand<1>(p.ddt_bias);
   params.dskip = operand<2>(p.dD);
   call.spare = matrix_scan::spare_tokens_of(params.in.sequences, {&p.dx, &p.dB, &p.dC, &p.dz, &p.ddt});
+  if (plain_scan::is_needed(call)) return plain_scan::plan_backward(call);
+  matrix_scan::expect_tiles({&p.x, &p.B, &p.C, &p.z, &p.dout, &p.dx, &p.dB, &p.dC, &p.dz});
   return matrix_scan::plan_backward(call, device);
 }
 
