@@ -1,22 +1,67 @@
+// Attention on mma.sync, for any GPU and every option: which kernels run, and on what tiles.
 #pragma once
 
-#include "core/error.hpp"
+#include <string>
+
 #include "core/plan.hpp"
+#include "cuda/attention/portable/geometry.hpp"
 #include "cuda/driver/device.hpp"
+#include "cuda/driver/stream.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace sf::cuda::attention::portable {
 
-struct ForwardPlan : Plan {};
-inline ForwardPlan plan(const AttentionForward&, const Device&) {
-  unsupported("q", "got a call for the portable kernels, which this build lacks");
-}
-inline void launch(const AttentionForward&, const ForwardPlan&, const Device&, const Resources&) {}
+// A Summary of the mask, or else of the bias, with a cell to each tile of the kernel that reads it.
+struct SummaryPlan {
+  Extents cells{};  // none: there is no summary
+  int queries = 0;  // of a cell
+  int keys = 0;
+  Scratch<uint8_t> flags;
+};
 
-struct BackwardPlan : Plan {};
-inline BackwardPlan plan(const AttentionBackward&, const Device&) {
-  unsupported("q", "got a call for the portable kernels, which this build lacks");
-}
-inline void launch(const AttentionBackward&, const BackwardPlan&, const Device&, const Resources&) {}
+// What the two passes' main kernels share.
+struct PassPlan : Plan {
+  LaunchShape shape;
+  Tiling tiling{};
+  SummaryPlan summary;
+  bool stages_bias = false;
+};
+
+struct ForwardPlan : PassPlan {};
+
+struct BiasGradientPlan {
+  enum class Way : uint8_t {
+    kNone,
+    kFused,    // the backward kernel writes every element
+    kCleared,  // it writes those of the tiles that it does not skip, over zeros
+    kDirect,   // a kernel of its own writes them
+    kSummed,   // that kernel writes partial sums, and another adds them
+  };
+
+  Way way = Way::kNone;
+  Extents tiles{};
+  Extents terms{};
+  Extents partial_sizes{};
+  int shares = 1;
+  SummaryPlan summary;
+  Scratch<float> partial;
+};
+
+struct BackwardPlan : PassPlan {
+  bool options = false;
+  Tiling dq_tiling{};
+  int dq_patches = 0;
+  Scratch<float> lse, delta, dq;
+  Scratch<uint32_t> turns;  // follows dq, and is cleared with it
+  int64_t zero_bytes = 0;
+  BiasGradientPlan dbias;
+};
+
+ForwardPlan plan(const AttentionForward& problem, const Device& device);
+BackwardPlan plan(const AttentionBackward& problem, const Device& device);
+
+void launch(const AttentionForward& problem, const ForwardPlan& plan, const Device& device, const Resources& resources);
+void launch(const AttentionBackward& problem, const BackwardPlan& plan, const Device& device,
+            const Resources& resources);
 
 }  // namespace sf::cuda::attention::portable

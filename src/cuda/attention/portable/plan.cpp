@@ -1,0 +1,169 @@
+#include "cuda/attention/portable/plan.hpp"
+
+#include <algorithm>
+#include <span>
+
+#include "core/error.hpp"
+#include "core/expect.hpp"
+#include "cuda/attention/portable/params.hpp"
+#include "cuda/attention/portable/variants.hpp"
+
+namespace sf::cuda::attention::portable {
+namespace {
+
+template <class Config>
+struct Variant : Config {
+  const char* name;
+};
+
+#define SF_ROW(NAME, ...) {{__VA_ARGS__}, #NAME},
+constexpr Variant<ForwardConfig> kForwardVariants[] = {SF_PORTABLE_FORWARD_VARIANTS(SF_ROW)};
+constexpr Variant<BackwardConfig> kBackwardVariants[] = {SF_PORTABLE_BACKWARD_VARIANTS(SF_ROW)};
+#undef SF_ROW
+
+constexpr int kColumnAxis = 3;
+constexpr int kChunkBytes = 16;
+constexpr int kChunkElements = kChunkBytes / kElementBytes;
+
+void expect_supported(const Device& device, std::initializer_list<const Tensor*> rows) {
+  constexpr int kAmpere = 80;
+  if (device.arch < kAmpere) {
+    unsupported("q", "got a GPU of compute capability ", device.arch / 10, ".", device.arch % 10,
+                ", expected 8.0 or more");
+  }
+  for (const Tensor* tensor : rows) expect_contiguous_along(*tensor, kColumnAxis, kChunkBytes);
+}
+
+const auto& choose(const auto& variants, const Attention& p) {
+  const bool options = p.softcap != 0 || p.alibi_slopes || p.mask || p.bias || p.dropout_share > 0 || p.page_table;
+  return *std::ranges::find_if(variants, [&](const auto& variant) {
+    return variant.head_size >= std::max(p.head_size, p.value_size) && (variant.options || !options);
+  });
+}
+
+std::string kernel_name(const char* pass, const Attention& p, const char* variant) {
+  return concat("sf_attention_", pass, "_portable_", short_name(p.q.dtype), "_", variant);
+}
+
+// A line to a section.
+Tiling tiling_of(const Attention& p, const Tensor& cu_seqlens, int64_t length, int64_t heads, int rows) {
+  const int64_t tiles = ceil_div(length, rows) + (cu_seqlens ? p.sequences : 0);
+  return {.rows = rows,
+          .tiles = static_cast<int32_t>(tiles),
+          .heads = static_cast<int32_t>(heads),
+          .lines = static_cast<int32_t>((cu_seqlens ? 1 : p.sequences) * heads),
+          .section = 1,
+          .reversed = 0};
+}
+
+// Even sections, as wide as a part of L2 allows. `sharing` lines in a row stream the same `bytes`.
+int32_t section_of(const Tiling& tiling, int64_t bytes, int64_t sharing, const Device& device) {
+  constexpr int kL2Parts = 3;
+  const int64_t groups = std::max<int64_t>(tiling.lines / sharing, 1);
+  const int64_t most = std::max<int64_t>(device.l2_bytes / kL2Parts / std::max<int64_t>(bytes, 1), 1);
+  return static_cast<int32_t>(ceil_div(groups, ceil_div(groups, most)) * sharing);
+}
+
+// Whether every 8 keys of a tile are 16 aligned bytes of a bias or of its gradient.
+bool lies_in_chunks(const Tensor& tensor, const Attention& p) {
+  return tensor && tensor.dtype == p.q.dtype && !p.cu_seqlens_k && !p.key_starts &&
+         divides_into_chunks(tensor, kChunkElements);
+}
+
+SummaryPlan plan_summary(Plan& plan, const Tensor& tensor, int queries, int keys) {
+  if (tensor.elements() == 0) return {};
+  const auto cells = [&](int axis, int size) { return static_cast<int32_t>(ceil_div(tensor.shape[axis], size)); };
+  const Extents extents{cells(0, 1), cells(1, 1), cells(2, queries), cells(3, keys)};
+  return {.cells = extents, .queries = queries, .keys = keys, .flags = plan.reserve<uint8_t>(extents.count())};
+}
+
+bool is_dense(const Tensor& tensor) {
+  int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; stride *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+BiasGradientPlan plan_bias_gradient(Plan& plan, const AttentionBackward& p, const Device& device) {
+  using Way = BiasGradientPlan::Way;
+  constexpr int kBlocksPerMultiprocessor = 4;
+  BiasGradientPlan result;
+  const Tensor& dbias = p.dbias;
+  if (dbias.elements() == 0) return result;
+
+  // With a softcap, the backward kernel's dS is the gradient from before the cap.
+  if (dbias.elements() == p.batch * p.heads * p.queries * p.keys && lies_in_chunks(dbias, p) && p.softcap == 0) {
+    const bool skips = p.banded() || p.ragged() || p.mask;
+    result.way = skips ? Way::kCleared : Way::kFused;
+    if (!skips || is_dense(dbias)) return result;
+  }
+
+  const int64_t sizes[] = {p.sequences, p.heads, p.queries, p.keys};
+  for (int axis = 0; axis < 4; ++axis) {
+    const int64_t tile = axis < 2 ? 1 : kBiasTile;
+    const auto tiles = static_cast<int32_t>(ceil_div(sizes[axis], tile));
+    const bool broadcast = dbias.shape[axis] == 1;
+    result.tiles.of[axis] = broadcast ? 1 : tiles;
+    result.terms.of[axis] = broadcast ? tiles : 1;
+    result.partial_sizes.of[axis] =
+        static_cast<int32_t>(broadcast ? std::clamp<int64_t>(sizes[axis], 1, tile) : sizes[axis]);
+  }
+  const int64_t wanted = kBlocksPerMultiprocessor * device.multiprocessors / result.tiles.count();
+  result.shares = static_cast<int>(std::max<int64_t>(std::min(wanted, result.terms.count()), 1));
+  result.summary = plan_summary(plan, p.mask ? p.mask : p.bias, kBiasTile, kBiasTile);
+  const int64_t partial = result.shares * result.partial_sizes.count();
+  result.way = partial == dbias.elements() ? Way::kDirect : Way::kSummed;
+  if (result.way == Way::kSummed) result.partial = plan.reserve<float>(partial);
+  return result;
+}
+
+}  // namespace
+
+ForwardPlan plan(const AttentionForward& p, const Device& device) {
+  expect_supported(device, {&p.q, &p.k, &p.v, &p.out});
+  const auto& variant = choose(kForwardVariants, p);
+  ForwardPlan result;
+  result.kernel = kernel_name("forward", p, variant.name);
+  result.tiling = tiling_of(p, p.cu_seqlens_q, p.queries, p.heads, variant.queries);
+  result.tiling.reversed = 1;
+  const int64_t streamed = p.keys * (p.head_size + p.value_size) * kElementBytes;
+  result.tiling.section = p.banded() ? section_of(result.tiling, streamed, p.group(), device) : 1;
+  result.summary = plan_summary(result, p.mask ? p.mask : p.bias, variant.queries, variant.keys);
+  result.stages_bias = lies_in_chunks(p.bias, p);
+  result.shape = {.blocks = result.tiling.count(),
+                  .threads = kTeamThreads,
+                  .shared_bytes = variant.shared_bytes(result.stages_bias)};
+  return result;
+}
+
+BackwardPlan plan(const AttentionBackward& p, const Device& device) {
+  expect_supported(device, {&p.q, &p.k, &p.v, &p.out, &p.dout, &p.dq, &p.dk, &p.dv});
+  const auto& variant = choose(kBackwardVariants, p);
+  BackwardPlan result;
+  result.kernel = kernel_name("backward", p, variant.name);
+  result.options = variant.options;
+  result.tiling = tiling_of(p, p.cu_seqlens_k, p.keys, p.kv_heads, variant.keys);
+  const int64_t streamed = p.group() * p.queries * (3 * p.head_size + p.value_size) * kElementBytes;
+  result.tiling.section = p.banded() || p.deterministic ? section_of(result.tiling, streamed, 1, device) : 1;
+  result.stages_bias = lies_in_chunks(p.bias, p);
+  result.shape = {.blocks = result.tiling.count(), .threads = 2 * kTeamThreads, .shared_bytes = variant.shared_bytes()};
+
+  const int64_t rows = p.batch * p.heads * p.queries;
+  result.lse = result.reserve<float>(rows);
+  result.delta = result.reserve<float>(rows);
+  result.dq_tiling = tiling_of(p, p.cu_seqlens_q, p.queries, p.heads, variant.queries);
+  result.dq_patches = static_cast<int>(ceil_div(p.head_size, DqSum::kPatchColumns));
+  result.dq =
+      result.reserve<float>(result.dq_tiling.count() * variant.queries * result.dq_patches * DqSum::kPatchColumns);
+  if (p.deterministic) result.turns = result.reserve<uint32_t>(1 + result.tiling.count() * kTeamWarps);
+  result.zero_bytes = static_cast<int64_t>(result.workspace_bytes - result.dq.offset);
+
+  result.dbias = plan_bias_gradient(result, p, device);
+  if (result.dbias.way != BiasGradientPlan::Way::kFused) {
+    result.summary = plan_summary(result, p.mask ? p.mask : p.bias, variant.queries, variant.keys);
+  }
+  return result;
+}
+
+}  // namespace sf::cuda::attention::portable
