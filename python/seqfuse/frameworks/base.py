@@ -113,7 +113,8 @@ class Framework(abc.ABC):
         return arrays
 
     def run(self, operator: type[Operator], arrays: Arrays, options: tuple[Any, ...]) -> Arrays:
-        """The operator's outputs, under autograd or a compiler if the library has one at work."""
+        """The operator's outputs, under autograd or a compiler if the library has one at work. Autograd takes time
+        over each None, so optional arrays at the end may be left out if the passes allow for it."""
         return operator.forward(self, arrays, options, False)
 
     def needs_grad(self, *arrays: Array) -> bool:

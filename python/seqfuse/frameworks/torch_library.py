@@ -27,7 +27,8 @@ _TAGS = (getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_
 
 def call(operator: type[Operator], arrays: Arrays, options: tuple[Any, ...]) -> Arrays:
     """The operator's outputs, through the dispatcher. torch.compile traces this function."""
-    return _unpack(getattr(torch.ops.seqfuse, operator.name).default(*arrays, *options))
+    left_out = (None,) * (operator.arrays.count(",") + 1 - len(arrays))
+    return _unpack(getattr(torch.ops.seqfuse, operator.name).default(*arrays, *left_out, *options))
 
 
 def register_all(real: Framework, shapes: Framework) -> None:

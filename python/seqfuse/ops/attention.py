@@ -9,6 +9,7 @@ from seqfuse.frameworks import Array, Arrays, Framework, Operator, framework_of
 
 _LAYOUTS = {"bshd": 0, "bhsd": 1}  # sf_attention_layout
 _NO_WINDOW = (False, 0, 0)
+_NO_TENSORS = (None,) * 12  # a call with q, k and v alone leaves the others out
 
 # The operators' optional tensors and their options. Each starts with what both passes take, in the binding's order.
 _TENSORS = (
@@ -93,20 +94,20 @@ def attention(
     if layout != "bshd" and layout != "bhsd":
         raise ValueError(f'layout: got {layout!r}, expected "bshd" or "bhsd"')
     framework = framework_of(q, "q")
-    q, k, v = framework.autocast(q, k, v)
-    if not (bias is None and sinks is None and mask is None and alibi_slopes is None):
-        bias, sinks, mask = _with_four_axes(bias), _in_float32(sinks), _with_four_axes(mask)
-        if getattr(alibi_slopes, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            raise NotImplementedError(
-                "alibi_slopes: got a tensor that requires grad, expected a constant; bias has one"
-            )
+    arrays = framework.autocast(q, k, v)
     if dropout and dropout_seed is None:
         dropout_seed = draw_seed(q)
+    if not (
+        bias is sinks is mask is alibi_slopes is dropout_seed is cu_seqlens_q is cu_seqlens_k is None
+        and query_lengths is key_lengths is key_starts is cache_rows is page_table is None
+    ):
+        if getattr(alibi_slopes, "requires_grad", False) and framework.needs_grad(alibi_slopes):
+            raise NotImplementedError("alibi_slopes: got a tensor that requires grad, expected a constant")
+        arrays += (
+            _with_four_axes(bias), _in_float32(sinks), _with_four_axes(mask), alibi_slopes, dropout_seed,
+            cu_seqlens_q, cu_seqlens_k, query_lengths, key_lengths, key_starts, cache_rows, page_table,
+        )  # fmt: skip
     has_window, left, right = _NO_WINDOW if window is None else _sides(window)
-    arrays = (
-        q, k, v, bias, sinks, mask, alibi_slopes, dropout_seed,
-        cu_seqlens_q, cu_seqlens_k, query_lengths, key_lengths, key_starts, cache_rows, page_table,
-    )  # fmt: skip
     options = (
         _LAYOUTS[layout], causal, scale is not None, scale, top_left, has_window, left, right, chunk, softcap, dropout,
         splits, batch_invariant, deterministic, return_lse,
@@ -204,7 +205,7 @@ class _Attention(Operator):
 
     @staticmethod
     def forward(framework: Framework, arrays: Arrays, options: Options, training: bool) -> Arrays:
-        q, k, v, bias, sinks, mask, slopes, seed, cu_q, cu_k, q_ends, k_ends, k_starts, rows, pages = arrays
+        q, v = arrays[0], arrays[2]
         try:
             like_q = q.shape[3] == v.shape[3]
         except (AttributeError, IndexError, RuntimeError):  # a bare DLPack array, or one that will be refused
@@ -213,10 +214,8 @@ class _Attention(Operator):
         lse = None
         if (training or options[_WITH_LSE]) and len(shape := out.shape) == 4:
             lse = framework.empty(q, shape[:3] if options[0] else (shape[0], shape[2], shape[1]), "float32")
-        _native.attention_forward(
-            framework, q, k, v, out, lse, bias, sinks, mask, slopes, seed, cu_q, cu_k, q_ends, k_ends, k_starts,
-            rows, pages, *options[_FORWARD_OPTIONS],
-        )  # fmt: skip
+        fields: Any = (framework, q, arrays[1], v, out, lse) + (arrays[3:] or _NO_TENSORS) + options[_FORWARD_OPTIONS]
+        _native.attention_forward(*fields)
         return out, lse
 
     @classmethod
@@ -225,11 +224,14 @@ class _Attention(Operator):
 
     @staticmethod
     def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Options, wanted: Any) -> Arrays:
-        # A compiler asks for this pass's shapes whether or not it will run.
-        if not (saved[15] is None and saved[16] is None) and not framework.shapes_only:
-            raise NotImplementedError("attention has no gradient with cache_rows or page_table; gather k and v instead")
         allocate = framework.empty_rows_like
         targets = allocate(saved[0]), allocate(saved[1]), allocate(saved[2])
+        if len(wanted) == len(targets):
+            _backward(framework, saved + _NO_TENSORS, gradients, targets, options, (False, False))
+            return targets
+        # A compiler asks for this pass's shapes whether or not it will run.
+        if not (saved[-2] is saved[-1] is None or framework.shapes_only):
+            raise NotImplementedError("attention has no gradient with cache_rows or page_table; gather k and v instead")
         return targets + _backward(framework, saved, gradients, targets, options, wanted[3:5])
 
 

@@ -60,9 +60,11 @@ def scaled_dot_product_attention(
     if attn_mask is not None and _is_causal_bias(attn_mask):
         is_causal, top_left = True, _is_top_left(attn_mask, is_causal, query.shape[2], key.shape[2])
     elif attn_mask is not None:
-        mask = _over_scores(attn_mask, query.shape[:2] if leading is None else leading, query.shape[2], key.shape[2])
-        if mask.is_floating_point():
-            mask, bias = None, mask if mask.element_size() == 4 else framework.autocast(mask)[0]
+        given = _over_scores(attn_mask, query.shape[:2] if leading is None else leading, query.shape[2], key.shape[2])
+        if given.is_floating_point():
+            bias = given if given.element_size() == 4 else framework.autocast(given)[0]
+        else:
+            mask = given
 
     out = attention_for(query, value)(
         query,
