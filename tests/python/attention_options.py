@@ -133,8 +133,10 @@ def _floors(arguments, exact):
     if float(exact["dq"].abs().max()) < 1e-12 and arguments.get("dout") is not None:
         # No query sees two keys. The scores' gradient, dout . v - dout . out, is then zero on paper and in PyTorch,
         # but in a kernel it may be the difference of two float32 sums that are taken in different orders.
+        # With dropout, out is v / (1 - dropout), which a GPU's backward pass reads rounded to q's dtype.
+        rounded = arguments["q"].dtype if arguments.get("dropout") and exact["dq"].is_cuda else torch.float32
         q, k, v, dout = (widen(arguments[name]).nan_to_num() for name in ("q", "k", "v", "dout"))
-        rounding = torch.finfo(torch.float32).eps * float(dout.norm(dim=3).max() * v.norm(dim=3).max())
+        rounding = torch.finfo(rounded).eps * float(dout.norm(dim=3).max() * v.norm(dim=3).max())
         scaled = rounding * (arguments.get("scale") or q.shape[3] ** -0.5)
         floors |= {"dq": scaled * float(k.abs().max()), "dk": scaled * float(q.norm(dim=(1, 2)).max())}
         floors["dbias"] = rounding * q[..., 0].numel() ** 0.5
