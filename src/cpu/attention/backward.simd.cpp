@@ -5,12 +5,12 @@
 // are running or done, and those nearly always are well ahead.
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <thread>
 
-#include "cpu/attention/mask.hpp"
+#include "cpu/attention/gradients.hpp"
 #include "cpu/attention/plan.hpp"
 #include "cpu/attention/softmax.hpp"
-#include "cpu/attention/unit.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/subnormals.hpp"
 #include "cpu/threads.hpp"
@@ -19,92 +19,115 @@ HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
 namespace {
 
-// What all tasks of one call share.
-struct Call {
+void wait_for(int64_t& counter, int64_t least) {
+  while (std::atomic_ref(counter).load(std::memory_order_acquire) < least) std::this_thread::yield();
+}
+
+// What all tasks of one call share. A `head` is item * kv_heads + the key head.
+struct Pass {
   const AttentionBackward& p;
   const AttentionBackwardPlan& plan;
   const Resources& resources;
+  AttentionCall call{p};
+  Numbering row_blocks = number_blocks(call, plan.rows, resources[plan.row_numbering],
+                                       [](const AttentionSequence& sequence) { return sequence.rows(); });
+  Numbering key_blocks = number_blocks(call, plan.keys, resources[plan.key_numbering],
+                                       [](const AttentionSequence& sequence) { return sequence.keys.length; });
 
-  RowTerms* row_terms(int64_t unit) const { return resources[plan.row_terms] + unit * plan.rows.length; }
-  Matrix dq_sums(int64_t slot) const {
-    return Matrix{resources[plan.dq_sums], plan.pitch}.from(slot * plan.rows.length);
+  float* sink_terms() const { return p.dsinks ? resources[plan.sink_terms] : nullptr; }
+  int64_t* turns(int64_t head) const { return resources[plan.turns] + head * row_blocks.total(); }
+
+  Matrix dq_sums(int64_t slot, const AttentionSequence& sequence) const {
+    const int64_t query = is_packed(p) ? sequence.queries.batch * p.queries + sequence.queries.first : 0;
+    return Matrix{resources[plan.dq_sums], plan.pitch}.from(slot * plan.item_rows + query * call.group);
   }
-  int64_t* turns(int64_t slot) const { return resources[plan.turns] + slot * plan.rows.count(); }
 
   // A split's share of dk, with that of dv under it.
-  Matrix partials(int64_t unit, int64_t split) const {
-    return Matrix{resources[plan.partials], plan.pitch}.from((unit * plan.splits.count() + split) * 2 * p.keys);
+  Matrix partials(int64_t head, int64_t split) const {
+    return Matrix{resources[plan.partials], plan.pitch}.from((head * plan.splits + split) * 2 * p.keys);
   }
 };
 
-// Finds the terms of a block of rows, and writes its dq if no block of keys will.
-void prepare_rows(const Call& call, int64_t unit_index, Range rows, float* scratch) {
-  const AttentionBackward& p = call.p;
-  const AttentionUnit unit(p, unit_index);
-  const Matrix out = call.plan.q.at(scratch);
-  const Matrix dout = call.plan.dout.at(scratch);
-  if (AttentionMask(p).keys_of(rows).size() == 0) {
-    std::fill(out[0], out[rows.size()], 0.0F);
-    unit.store_rows(out, rows, p.dq);
-    return;
-  }
+// Finds the terms of a block of rows and whose turn is first, and writes its dq if no block of keys will.
+void prepare_rows(const Pass& pass, int64_t head, int64_t number, float* scratch) {
+  const AttentionBackward& p = pass.p;
+  const Numbering::Place place = pass.row_blocks.find(number);
+  const AttentionSequence sequence(pass.call, head / p.kv_heads + place.sequence);
+  const AttentionUnit unit(sequence, head % p.kv_heads);
+  const Range rows = overlap(pass.plan.rows[place.piece], {0, sequence.rows()});
+  if (rows.size() == 0) return;
+
+  const Matrix out = pass.plan.q.at(scratch);
+  const Matrix dout = pass.plan.dout.at(scratch);
   unit.load_rows(p.out, rows, out);
   unit.load_rows(p.dout, rows, dout);
-  RowTerms* terms = call.row_terms(unit_index) + rows.begin;
-  for (int64_t row = 0; row < rows.size(); ++row) {
-    Vec dot = zeros();
-    for (int64_t i = 0; i < p.head_size; i += kLanes) dot = mul_add(load(out[row] + i), load(dout[row] + i), dot);
-    terms[row] = {.lse = std::max(unit.lse(p.lse, rows.begin + row), kNoScore), .dout_dot_out = sum_of_lanes(dot)};
+  for (const UnitRow row : unit.each(rows)) {
+    const RowTerms terms{.lse = std::max(unit.element(p.lse, row), kNoScore),
+                         .mean_gradient = dot(out[row.place], dout[row.place], p.value_size) - dlse_of(p, unit, row)};
+    pass.resources[pass.plan.row_terms][unit.number_of(row)] = terms;
+    if (!p.dsinks) continue;
+    // A sink is a score whose value is zero.
+    pass.sink_terms()[unit.number_of(row)] = -std::exp(sink_of(p, row) - terms.lse) * terms.mean_gradient;
   }
+
+  const Range blocks = blocks_holding(unit.keys_of(rows), pass.plan.keys.size);
+  pass.turns(head)[number] = blocks.begin;
+  if (blocks.size() > 0) return;
+  std::fill(out[0], out[rows.size()], 0.0F);
+  unit.store_rows(out, rows, p.dq);
 }
 
-// One block of a unit's keys, in one thread's scratch.
+void write_dsink(const Pass& pass, int64_t head) {
+  double sum = 0;
+  for (int64_t index = 0; index < pass.p.sequences; ++index) {
+    const AttentionSequence sequence(pass.call, index);
+    const AttentionUnit unit(sequence, head / pass.call.group, {head, head + 1});
+    for (const UnitRow row : unit.each({0, sequence.queries.length})) sum += pass.sink_terms()[unit.number_of(row)];
+  }
+  *pass.p.dsinks.at<float>(head) = static_cast<float>(sum);
+}
+
+// One block of a unit's keys, in one thread's scratch. It is empty if it lies past its sequence's last key.
 class KeyBlock {
  public:
-  KeyBlock(const Call& call, const Waves::Task& task, int64_t index, float* scratch)
-      : call_(call),
-        p_(call.p),
-        plan_(call.plan),
-        task_(task),
-        unit_(p_, task.unit),
-        mask_(p_),
-        index_(index),
-        keys_(plan_.keys[index]),
-        k_(plan_.k.at(scratch)),
-        k_transposed_(plan_.k_transposed.at(scratch)),
-        v_transposed_(plan_.v_transposed.at(scratch)),
+  KeyBlock(const Pass& pass, int64_t head, Numbering::Place place, float* scratch)
+      : pass_(pass),
+        p_(pass.p),
+        plan_(pass.plan),
+        sequence_(pass.call, head / p_.kv_heads + place.sequence),
+        unit_(sequence_, head % p_.kv_heads),
+        index_(place.piece),
+        keys_(overlap(plan_.keys[index_], {0, sequence_.keys.length})),
+        turns_(pass.turns(head) + pass.row_blocks[place.sequence].begin),
+        gradients_(p_, plan_, unit_, keys_, pass.resources[plan_.row_terms], scratch),
         dk_(plan_.dk.at(scratch)),
-        dv_(plan_.dv.at(scratch)),
-        q_(plan_.q.at(scratch)),
-        dout_(plan_.dout.at(scratch)),
-        weights_(plan_.weights.at(scratch)),
-        dscores_(plan_.dscores.at(scratch)) {
+        dv_(plan_.dv.at(scratch)) {
     for (const Matrix sums : {dk_, dv_}) std::fill(sums[0], sums[keys_.size()], 0.0F);
   }
 
   // From the last rows up: under a causal mask those are the ones that every block of keys starts with.
-  void differentiate(Range row_blocks) {
-    unit_.load_keys(p_.k, keys_, k_);
-    unit_.load_keys_transposed(p_.k, keys_, k_transposed_);
-    unit_.load_keys_transposed(p_.v, keys_, v_transposed_);
-    for (int64_t block = std::min(row_blocks.end, plan_.rows.count()) - 1; block >= row_blocks.begin; --block) {
-      const Range rows = plan_.rows[block];
-      const int64_t keys = mask_.keys_of(rows, keys_).size();
-      if (keys == 0) continue;
-      unit_.load_rows(p_.q, rows, q_, p_.scale);
-      unit_.load_rows(p_.dout, rows, dout_);
-      find_dscores(rows, keys);
-      const Product per_key{.rows = keys, .columns = p_.head_size, .depth = rows.size(), .accumulate = true};
-      multiply(transposed(weights_), dout_, dv_, per_key);
-      multiply(transposed(dscores_), q_, dk_, per_key);
-      add_to_dq(block, keys);
+  void differentiate(int64_t split, int64_t slot) {
+    if (keys_.size() == 0) return;
+    const Blocks row_blocks{sequence_.rows(), plan_.rows.size};
+    const Range queries = sequence_.queries_of(keys_);
+    const int64_t group = pass_.call.group;
+    // A block of rows whose keys merely lie on both sides of these has to be given its turn too.
+    const Range seeing{queries.begin * group / row_blocks.size, ceil_div(queries.end * group, row_blocks.size)};
+    const Range blocks = overlap(part_of({0, row_blocks.count()}, split, plan_.splits), seeing);
+    for (int64_t block = blocks.end - 1; block >= blocks.begin; --block) {
+      const Range rows = row_blocks[block];
+      const Range keys = unit_.keys_of(rows, keys_);
+      if (keys.size() == 0) continue;
+      const bool is_seen = gradients_.find(rows, keys, pass_.sink_terms());
+      if (is_seen) add_to_dk_and_dv(rows.size(), keys);
+      add_to_dq(rows, is_seen ? keys : Range{keys.begin, keys.begin}, turns_[block], slot);
     }
   }
 
   void save(Matrix partials) const {
     for (int64_t key = 0; key < keys_.size(); ++key) {
-      std::copy_n(dk_[key], plan_.pitch, partials[keys_.begin + key]);
-      std::copy_n(dv_[key], plan_.pitch, partials[p_.keys + keys_.begin + key]);
+      copy_row(dk_[key], p_.head_size, 1, partials[keys_.begin + key]);
+      copy_row(dv_[key], p_.value_size, 1, partials[p_.keys + keys_.begin + key]);
     }
   }
 
@@ -112,7 +135,7 @@ class KeyBlock {
   void merge(Matrix partials) {
     for (int64_t key = 0; key < keys_.size(); ++key) {
       add_row(partials[keys_.begin + key], p_.head_size, 1, dk_[key]);
-      add_row(partials[p_.keys + keys_.begin + key], p_.head_size, 1, dv_[key]);
+      add_row(partials[p_.keys + keys_.begin + key], p_.value_size, 1, dv_[key]);
     }
   }
 
@@ -122,68 +145,71 @@ class KeyBlock {
   }
 
  private:
-  // The scores have the very bits that they had in the forward pass. q_ carries the scale, which dk needs too.
-  void find_dscores(Range rows, int64_t keys) {
-    const Product per_score{.rows = rows.size(), .columns = keys, .depth = p_.head_size};
-    multiply_in_runs(plain(q_), k_transposed_, weights_, per_score, plan_.score_run);
-    multiply_in_runs(plain(dout_), v_transposed_, dscores_, per_score, plan_.score_run);
-    mask_.apply(weights_, rows, {keys_.begin, keys_.begin + round_up(keys, kLanes)});
-    const auto differentiate = mask_.keys_of(rows).size() == keys ? differentiate_whole_rows : differentiate_softmax;
-    differentiate(weights_, dscores_, rows.size(), keys, call_.row_terms(task_.unit) + rows.begin);
+  // q carries the scale, which dk needs too.
+  void add_to_dk_and_dv(int64_t rows, Range keys) {
+    gradients_.unwind(rows, keys.size());
+    multiply(transposed(gradients_.weights), gradients_.dout, dv_.from(keys.begin - keys_.begin),
+             {.rows = keys.size(), .columns = p_.value_size, .depth = rows, .accumulate = true});
+    multiply(transposed(gradients_.dscores), gradients_.q, dk_.from(keys.begin - keys_.begin),
+             {.rows = keys.size(), .columns = p_.head_size, .depth = rows, .accumulate = true});
   }
 
-  // The first block of keys starts the sum. The last writes it out, and leaves the slot to the next wave.
-  void add_to_dq(int64_t row_block, int64_t keys) {
-    const Range rows = plan_.rows[row_block];
-    const Matrix sums = call_.dq_sums(task_.slot).from(rows.begin);
-    const bool is_last = keys_.end >= mask_.keys_of(rows).end;
-    const int64_t wave_start = task_.wave * plan_.keys.count();
-    const std::atomic_ref<int64_t> turn(call_.turns(task_.slot)[row_block]);
-
-    while (turn.load(std::memory_order_acquire) != wave_start + index_) std::this_thread::yield();
-    multiply(plain(dscores_), k_, sums,
-             {.rows = rows.size(), .columns = p_.head_size, .depth = keys, .accumulate = index_ > 0});
-    if (is_last) unit_.store_rows(sums, rows, p_.dq, p_.scale);
-    turn.store(wave_start + (is_last ? plan_.keys.count() : index_ + 1), std::memory_order_release);
+  // The first block of keys starts the sum, with zeros if it brings no keys, and the last writes it out.
+  void add_to_dq(Range rows, Range keys, int64_t& turn, int64_t slot) {
+    const Matrix sums = pass_.dq_sums(slot, sequence_).from(rows.begin);
+    const Range seen = unit_.keys_of(rows);
+    const bool is_first = keys_.begin <= seen.begin;
+    wait_for(turn, index_);
+    if (is_first || keys.size() > 0) {
+      multiply(plain(gradients_.dscores), gradients_.k.from(keys.begin - keys_.begin), sums,
+               {.rows = rows.size(), .columns = p_.head_size, .depth = keys.size(), .accumulate = !is_first});
+    }
+    if (keys_.end >= seen.end) unit_.store_rows(sums, rows, p_.dq, p_.scale);
+    std::atomic_ref(turn).store(index_ + 1, std::memory_order_release);
   }
 
-  const Call& call_;
+  const Pass& pass_;
   const AttentionBackward& p_;
   const AttentionBackwardPlan& plan_;
-  Waves::Task task_;
+  AttentionSequence sequence_;
   AttentionUnit unit_;
-  AttentionMask mask_;
   int64_t index_;
   Range keys_;
-  Matrix k_, k_transposed_, v_transposed_, dk_, dv_, q_, dout_, weights_, dscores_;
+  int64_t* turns_;
+  ScoreGradients gradients_;
+  Matrix dk_, dv_;
 };
 
 }  // namespace
 
 void attention_backward(const AttentionBackward& p, const AttentionBackwardPlan& plan, const Resources& resources) {
-  const Call call{p, plan, resources};
-  const int64_t units = plan.waves.units.length;
-  const int64_t splits = plan.splits.count();
-  std::fill(call.turns(0), call.turns(plan.waves.units.size), 0);
-
-  parallel_for(plan.threads, units * plan.rows.count(), [&](int64_t index, int worker) {
-    prepare_rows(call, index % units, plan.rows[index / units], plan.scratch_of(worker, resources));
+  const Pass pass{p, plan, resources};
+  const int64_t heads = plan.heads.length;
+  parallel_for(plan.threads, heads * pass.row_blocks.total(), [&](int64_t index, int worker) {
+    prepare_rows(pass, index % heads, index / heads, plan.scratch.of(worker, resources));
   });
 
-  parallel_for(plan.threads, plan.waves.tasks(), [&](int64_t index, int worker) {
+  // Waves take the two halves of dq_sums in turn, so the one that had a slot before is long done with it.
+  int64_t* finished = resources[plan.finished];
+  std::fill_n(finished, plan.slots, 0);
+  const Waves waves{plan.heads, pass.key_blocks.total() * plan.splits};
+  parallel_for(plan.threads, waves.tasks(), [&](int64_t index, int worker) {
     const FlushSubnormals flush;
-    const Waves::Task task = plan.waves[index];
-    const int64_t split = task.step % splits;
-    KeyBlock block(call, task, task.step / splits, plan.scratch_of(worker, resources));
-    block.differentiate(plan.splits[split]);
-    splits == 1 ? block.write() : block.save(call.partials(task.unit, split));
+    const Waves::Task task = waves[index];
+    const int64_t split = task.step % plan.splits;
+    const int64_t slot = task.wave % 2 * plan.heads.size + task.slot;
+    KeyBlock block(pass, task.head, pass.key_blocks.find(task.step / plan.splits), plan.scratch.of(worker, resources));
+    wait_for(finished[slot], task.wave / 2 * waves.steps);
+    block.differentiate(split, slot);
+    std::atomic_ref(finished[slot]).fetch_add(1, std::memory_order_release);
+    plan.splits == 1 ? block.write() : block.save(pass.partials(task.head, split));
   });
-  if (splits == 1) return;
+  parallel_for(plan.threads, p.dsinks.elements(), [&](int64_t head, int /*worker*/) { write_dsink(pass, head); });
+  if (plan.splits == 1) return;
 
-  parallel_for(plan.threads, units * plan.keys.count(), [&](int64_t index, int worker) {
-    const int64_t unit = index % units;
-    KeyBlock block(call, {.unit = unit}, index / units, plan.scratch_of(worker, resources));
-    for (int64_t split = 0; split < splits; ++split) block.merge(call.partials(unit, split));
+  parallel_for(plan.threads, heads * pass.key_blocks.total(), [&](int64_t index, int worker) {
+    KeyBlock block(pass, index % heads, pass.key_blocks.find(index / heads), plan.scratch.of(worker, resources));
+    for (int64_t split = 0; split < plan.splits; ++split) block.merge(pass.partials(index % heads, split));
     block.write();
   });
 }

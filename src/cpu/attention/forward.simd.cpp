@@ -1,11 +1,8 @@
-// Attention's forward pass: a block of rows meets the keys block by block, under a running softmax.
-#include <algorithm>
-#include <cmath>
-
-#include "cpu/attention/mask.hpp"
+// Attention's forward pass for many rows: a block of them meets copies of the keys block by block, under a running
+// softmax.
 #include "cpu/attention/plan.hpp"
-#include "cpu/attention/softmax.hpp"
-#include "cpu/attention/unit.hpp"
+#include "cpu/attention/results.hpp"
+#include "cpu/attention/scores.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/subnormals.hpp"
 #include "cpu/threads.hpp"
@@ -14,98 +11,65 @@ HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
 namespace {
 
-constexpr int64_t kStripRows = AttentionForwardPlan::kStripRows;
+constexpr int64_t kStripRows = TiledPlan::kStripRows;
 
 // One block of a unit's rows, in one thread's scratch.
 class RowBlock {
  public:
-  RowBlock(const AttentionForward& p, const AttentionForwardPlan& plan, int64_t unit, Range rows, float* scratch)
-      : p_(p),
+  RowBlock(const AttentionUnit& unit, const TiledPlan& plan, Range rows, float* scratch)
+      : p_(unit.problem()),
         plan_(plan),
-        unit_(p, unit),
-        mask_(p),
+        unit_(unit),
         rows_(rows),
         q_(plan.q.at(scratch)),
         k_transposed_(plan.k_transposed.at(scratch)),
         v_(plan.v.at(scratch)),
         scores_(plan.scores.at(scratch)),
-        state_{plan.out.at(scratch), plan.statistics.at(scratch)[0], plan.statistics.at(scratch)[1]} {
-    std::fill(state_.out[0], state_.out[rows.size()], 0.0F);
-    std::fill_n(state_.maxima, rows.size(), kNoScore);
-    std::fill_n(state_.sums, rows.size(), 0.0F);
-  }
+        state_(running_softmax(plan, scratch)) {}
 
-  void attend(Range key_blocks) {
+  void attend(int64_t split) {
+    const AttentionSequence& sequence = unit_.sequence();
+    const Range all_blocks = blocks_holding(sequence.keys_of({0, sequence.queries.length}), plan_.keys.size);
+    const Range blocks =
+        overlap(part_of(all_blocks, split, plan_.splits), blocks_holding(unit_.keys_of(rows_), plan_.keys.size));
     unit_.load_rows(p_.q, rows_, q_, p_.scale);
-    const Blocks strips{rows_.size(), kStripRows};
-    for (int64_t block = key_blocks.begin; block < key_blocks.end; ++block) {
-      const Range keys = mask_.keys_of(rows_, plan_.keys[block]);
-      if (keys.size() == 0) continue;
-      if (plan_.prefetch_keys) Prefetcher(unit_.region_of_keys(p_.k, keys), unit_.region_of_keys(p_.v, keys)).finish();
-      unit_.load_keys_transposed(p_.k, keys, k_transposed_);
-      unit_.load_keys(p_.v, keys, v_);
-      for (int64_t strip = 0; strip < strips.count(); ++strip) attend_strip(strips[strip], keys);
-    }
-  }
-
-  // `partials` has a row for each of this block's.
-  void save(Matrix partials) const {
-    for (int64_t row = 0; row < rows_.size(); ++row) {
-      std::copy_n(state_.out[row], p_.head_size, partials[row]);
-      std::fill(partials[row] + p_.head_size, partials[row] + plan_.partial_pitch, 0.0F);
-      partials[row][plan_.partial_pitch - 2] = state_.maxima[row];
-      partials[row][plan_.partial_pitch - 1] = state_.sums[row];
-    }
-  }
-
-  // Takes in what save() left from other keys.
-  void merge(Matrix partials) {
-    for (int64_t row = 0; row < rows_.size(); ++row) {
-      const float their_maximum = partials[row][plan_.partial_pitch - 2];
-      const float their_sum = partials[row][plan_.partial_pitch - 1];
-      const float maximum = std::max(state_.maxima[row], their_maximum);
-      const float ours = std::exp(state_.maxima[row] - maximum);
-      const float theirs = std::exp(their_maximum - maximum);
-      scale_row(state_.out[row], p_.head_size, ours);
-      add_row(partials[row], p_.head_size, theirs, state_.out[row]);
-      state_.sums[row] = ours * state_.sums[row] + theirs * their_sum;
-      state_.maxima[row] = maximum;
-    }
-  }
-
-  void write() {
-    for (int64_t row = 0; row < rows_.size(); ++row) {
-      const float sum = state_.sums[row];
-      if (sum == 0) {
-        std::fill_n(state_.out[row], p_.head_size, 0.0F);
-      } else {
-        scale_row(state_.out[row], p_.head_size, 1 / sum);
-      }
-      if (!p_.lse) continue;
-      const double lse = state_.maxima[row] + std::log(double{sum});  // rounded once: every gradient inherits its error
-      unit_.lse(p_.lse, rows_.begin + row) = sum == 0 ? -kInfinity : static_cast<float>(lse);
-    }
-    unit_.store_rows(state_.out, rows_, p_.out);
+    for (int64_t block = blocks.begin; block < blocks.end; ++block)
+      attend_block(unit_.keys_of(rows_, plan_.keys[block]));
   }
 
  private:
-  void attend_strip(Range strip, Range block) {
-    const Range rows{rows_.begin + strip.begin, rows_.begin + strip.end};
-    const int64_t keys = mask_.keys_of(rows, block).size();
-    if (keys == 0) return;
-    const RunningSoftmax state = state_.from(strip.begin);
-    multiply_in_runs(plain(q_.from(strip.begin)), k_transposed_, scores_,
-                     {.rows = rows.size(), .columns = keys, .depth = p_.head_size}, plan_.score_run);
-    mask_.apply(scores_, rows, {block.begin, block.begin + round_up(keys, kLanes)});
-    advance_softmax<kStripRows>(scores_, rows.size(), keys, state, p_.head_size);
-    multiply(plain(scores_), v_, state.out,
-             {.rows = rows.size(), .columns = p_.head_size, .depth = keys, .accumulate = true});
+  // The keys are copied when the first strip turns out to see any.
+  void attend_block(Range block) {
+    bool loaded = false;
+    for (int64_t first = rows_.begin; first < rows_.end; first += kStripRows) {
+      const Range rows = overlap(rows_, {first, first + kStripRows});
+      const Range keys = unit_.keys_of(rows, block);
+      if (keys.size() == 0 || is_hidden(unit_, rows, keys)) continue;
+      if (!loaded) {
+        if (plan_.prefetch_keys) unit_.prefetch_keys(block);
+        unit_.load_keys_transposed(p_.k, block, k_transposed_);
+        unit_.load_keys(p_.v, block, v_);
+        loaded = true;
+      }
+      attend_strip(rows, keys, keys.begin - block.begin);
+    }
   }
 
-  const AttentionForward& p_;
-  const AttentionForwardPlan& plan_;
-  AttentionUnit unit_;
-  AttentionMask mask_;
+  void attend_strip(Range rows, Range keys, int64_t column) {
+    const RunningSoftmax state = state_.from(rows.begin - rows_.begin);
+    multiply_in_runs(plain(q_.from(rows.begin - rows_.begin)), k_transposed_.from(0, column), scores_,
+                     {.rows = rows.size(), .columns = keys.size(), .depth = p_.head_size},
+                     unit_.sequence().score_run());
+    finish_scores(unit_, rows, keys, scores_);
+    advance_softmax<kStripRows>(scores_, rows.size(), keys.size(), state, p_.value_size);
+    if (p_.dropout_share > 0) apply_dropout(unit_, rows, keys, scores_);
+    multiply(plain(scores_), v_.from(column), state.out,
+             {.rows = rows.size(), .columns = p_.value_size, .depth = keys.size(), .accumulate = true});
+  }
+
+  const Attention& p_;
+  const TiledPlan& plan_;
+  const AttentionUnit& unit_;
   Range rows_;
   Matrix q_, k_transposed_, v_, scores_;
   RunningSoftmax state_;
@@ -113,32 +77,48 @@ class RowBlock {
 
 }  // namespace
 
-void attention_forward(const AttentionForward& p, const AttentionForwardPlan& plan, const Resources& resources) {
-  const int64_t splits = plan.splits.count();
-  const int64_t row_blocks = plan.rows.count();
-  const auto partials = [&](int64_t unit, int64_t split, Range rows) {
-    return Matrix{resources[plan.partials], plan.partial_pitch}.from((unit * splits + split) * plan.rows.length +
-                                                                     rows.begin);
+void attention_tiled(const AttentionCall& call, const TiledPlan& plan, int threads, const Resources& resources) {
+  const Attention& p = call.p;
+  const auto tiled_rows = [](const AttentionSequence& sequence) { return sequence.streamed() ? 0 : sequence.rows(); };
+  const Numbering blocks = number_blocks(call, plan.rows, resources[plan.numbering], tiled_rows);
+  const auto partials = [&](int64_t head, int64_t split, Range rows) {
+    const int64_t first = (head * plan.splits + split) * plan.rows.length + rows.begin;
+    return Matrix{resources[plan.partials], plan.partial_pitch}.from(first);
+  };
+  const auto with_block = [&](int64_t head, int64_t number, int worker, const auto& visit) {
+    const Numbering::Place place = blocks.find(number);
+    const AttentionSequence sequence(call, head / p.kv_heads + place.sequence);
+    const Range rows = overlap(plan.rows[place.piece], {0, tiled_rows(sequence)});
+    if (rows.size() == 0) return;
+    const FlushSubnormals flush;
+    float* scratch = plan.scratch.of(worker, resources);
+    start_rows(running_softmax(plan, scratch), rows.size());
+    visit(AttentionUnit(sequence, head % p.kv_heads), rows, scratch);
   };
 
-  parallel_for(plan.threads, plan.waves.tasks(), [&](int64_t index, int worker) {
-    const FlushSubnormals flush;
-    const Waves::Task task = plan.waves[index];
-    const Range rows = plan.rows[row_blocks - 1 - task.step / splits];  // the last rows see the most keys
-    const int64_t split = task.step % splits;
-    RowBlock block(p, plan, task.unit, rows, plan.scratch_of(worker, resources));
-    block.attend(plan.splits[split]);
-    splits == 1 ? block.write() : block.save(partials(task.unit, split, rows));
+  const Waves waves{plan.heads, blocks.total() * plan.splits};
+  parallel_for(threads, waves.tasks(), [&](int64_t index, int worker) {
+    const Waves::Task task = waves[index];
+    const int64_t split = task.step % plan.splits;
+    const int64_t number = blocks.total() - 1 - task.step / plan.splits;  // the last rows see the most keys
+    with_block(task.head, number, worker, [&](const AttentionUnit& unit, Range rows, float* scratch) {
+      RowBlock(unit, plan, rows, scratch).attend(split);
+      const RunningSoftmax state = running_softmax(plan, scratch);
+      if (plan.splits == 1) return write_rows(state, unit, rows);
+      save_rows(state, rows.size(), p.value_size, partials(task.head, split, rows));
+    });
   });
-  if (splits == 1) return;
+  if (plan.splits == 1) return;
 
-  parallel_for(plan.threads, plan.waves.units.length * row_blocks, [&](int64_t index, int worker) {
-    const FlushSubnormals flush;
-    const int64_t unit = index / row_blocks;
-    const Range rows = plan.rows[index % row_blocks];
-    RowBlock block(p, plan, unit, rows, plan.scratch_of(worker, resources));
-    for (int64_t split = 0; split < splits; ++split) block.merge(partials(unit, split, rows));
-    block.write();
+  parallel_for(threads, plan.heads.length * blocks.total(), [&](int64_t index, int worker) {
+    const int64_t head = index / blocks.total();
+    with_block(head, index % blocks.total(), worker, [&](const AttentionUnit& unit, Range rows, float* scratch) {
+      const RunningSoftmax state = running_softmax(plan, scratch);
+      for (int64_t split = 0; split < plan.splits; ++split) {
+        merge_rows(state, rows.size(), p.value_size, partials(head, split, rows));
+      }
+      write_rows(state, unit, rows);
+    });
   });
 }
 

@@ -1,8 +1,9 @@
 // How attention is cut into tasks on the CPU. docs/kernels/attention-cpu.md describes the schedule.
 //
-// A *unit* is one key head of one batch item. Its *rows* are the queries of every head that reads it, query by query,
-// so that grouped heads share each block of keys. Whatever sets the order of a sum is chosen from the shapes alone,
-// which is why any number of threads gives the same bits.
+// A *unit* is one key head of one sequence. Its *rows* are the queries of every head that reads it, query by query, so
+// that grouped heads share each block of keys. An *item* is a sequence, or all of them if they are packed. Whatever
+// sets the order of a sum is chosen from shapes and lengths alone, which is why any number of threads gives the same
+// bits.
 #pragma once
 
 #include <cstdint>
@@ -15,69 +16,98 @@
 
 namespace sf::cpu {
 
-// The order of the tasks. Units go in waves of about one for each thread, so that their data stays in the caches,
-// and all units of a wave take a step before any takes the next, so that the longest steps can go first.
+// The order of the tasks. The key heads of all items go in waves of about one for each thread, so that their data stays
+// in the caches, and all of a wave take a step before any takes the next, so that the longest steps can go first.
 struct Waves {
   struct Task {
-    int64_t wave, slot, unit, step;
+    int64_t wave, slot, head, step;  // head is item * kv_heads + the key head
   };
 
-  Blocks units;
+  Blocks heads;
   int64_t steps = 0;
 
-  int64_t tasks() const { return units.length * steps; }
+  int64_t tasks() const { return heads.length * steps; }
 
   Task operator[](int64_t index) const {
-    const int64_t wave = index / (units.size * steps);
-    const Range members = units[wave];
+    const int64_t wave = index / (heads.size * steps);
+    const Range members = heads[wave];
     const int64_t place = index - members.begin * steps;
     const int64_t slot = place % members.size();
-    return {.wave = wave, .slot = slot, .unit = members.begin + slot, .step = place / members.size()};
+    return {.wave = wave, .slot = slot, .head = members.begin + slot, .step = place / members.size()};
   }
 };
 
-struct AttentionPlan : Plan {
-  int threads = 1;
-  Waves waves;
-  Blocks rows, keys;
-  int64_t score_run = 0;  // channels of a score that are summed at a time, the same in both passes
+struct ThreadScratch {
   ScratchLayout layout;
-  Scratch<float> scratch;  // one layout for each thread
+  Scratch<float> memory;  // one layout for each thread
 
-  float* scratch_of(int worker, const Resources& resources) const {
-    return resources[scratch] + worker * layout.floats();
-  }
+  float* of(int worker, const Resources& resources) const { return resources[memory] + worker * layout.floats(); }
 };
 
-// A task takes one block of rows through one split of the key blocks.
-struct AttentionForwardPlan : AttentionPlan {
-  static constexpr int64_t kStripRows = 48;  // rows whose scores exist at one time
+// What both forward kernels keep of their rows.
+struct RowsPlan {
+  ThreadScratch scratch;
+  ScratchLayout::Part q, scores, out, statistics;
+  Scratch<int64_t> numbering;
 
-  Blocks splits;
-  bool prefetch_keys = false;  // ask for a whole block before copying it, so that its cache misses overlap
-  ScratchLayout::Part q, k_transposed, v, scores, out, statistics;
-
-  // With several splits: (unit, split, row) rows of the unnormalised output, each ending in its maximum and sum.
+  // With several splits: rows of the unnormalised output, each ending in its maximum and sum.
+  int64_t splits = 1;
   Scratch<float> partials;
   int64_t partial_pitch = 0;
+};
+
+// A task takes one block of a unit's rows through one split of the key blocks, which it copies.
+struct TiledPlan : RowsPlan {
+  static constexpr int64_t kStripRows = 48;  // rows whose scores exist at one time
+
+  Blocks heads, rows, keys;
+  bool prefetch_keys = false;  // ask for a whole block before copying it, so that its cache misses overlap
+  ScratchLayout::Part k_transposed, v;
+};
+
+// A task takes all rows of some units of a sequence through one split of its keys.
+struct StreamPlan : RowsPlan {
+  static constexpr int64_t kBlockKeys = 32;
+
+  Blocks kv_heads;
+  int64_t rows = 0;              // the most that a unit may have
+  int64_t least_split_keys = 0;  // a short sequence takes fewer than `splits`
+  ScratchLayout::Part copy;      // of a block of k or v whose rows are not dense
+};
+
+// Each sequence goes to one kernel, by its own number of rows.
+struct AttentionForwardPlan : Plan {
+  int threads = 1;
+  bool tiles = false, streams = false;  // whether any sequence may go to each
+  TiledPlan tiled;
+  StreamPlan stream;
 };
 
 // What the backward pass needs to know of a whole row.
 struct RowTerms {
   float lse;
-  float dout_dot_out;
+  float mean_gradient;  // dout . out - dlse
 };
 
-// A task takes one block of keys through one split of the row blocks.
-struct AttentionBackwardPlan : AttentionPlan {
-  Blocks splits;
-  ScratchLayout::Part k, k_transposed, v_transposed, dk, dv, q, dout, weights, dscores;
+// A task takes one block of a unit's keys through one split of the row blocks.
+struct AttentionBackwardPlan : Plan {
+  int threads = 1;
+  Blocks heads, rows, keys;
+  int64_t splits = 1;
+  ThreadScratch scratch;
+  ScratchLayout::Part k, k_transposed, v_transposed, dk, dv, q, dout, weights, dscores, cap_slopes, keeps;
+  Scratch<int64_t> row_numbering, key_numbering;
 
+  int64_t item_rows = 0;
   int64_t pitch = 0;            // of dq_sums and partials
-  Scratch<RowTerms> row_terms;  // (unit, row)
-  Scratch<float> dq_sums;       // (slot of a wave, row)
-  Scratch<int64_t> turns;       // (slot of a wave, row block): who may add to dq_sums next
-  Scratch<float> partials;      // with several splits: (unit, split, dk or dv, key)
+  int64_t slots = 0;            // those of two waves
+  Scratch<RowTerms> row_terms;  // like lse
+  Scratch<float> sink_terms;    // like lse: each row's share of dsinks
+  Scratch<float> dq_sums;       // (slot, row of an item)
+  Scratch<int64_t> finished;    // (slot): the tasks that are done with it
+  Scratch<int64_t> turns;       // (item, key head, row block): the key block that may add to dq_sums next
+  Scratch<float> partials;      // with several splits: (item, key head, split, dk or dv, key)
+  Scratch<double> dbias_sums;   // (thread, row of a block, key of a block)
 };
 
 AttentionForwardPlan plan(const AttentionForward& problem, const Device& device);
@@ -88,7 +118,13 @@ void launch(const AttentionForward& problem, const AttentionForwardPlan& plan, c
 void launch(const AttentionBackward& problem, const AttentionBackwardPlan& plan, const Device& device,
             const Resources& resources);
 
-SF_DECLARE_PER_ISA(void attention_forward(const AttentionForward&, const AttentionForwardPlan&, const Resources&);)
+struct AttentionCall;
+
+SF_DECLARE_PER_ISA(void attention_tiled(const AttentionCall&, const TiledPlan&, int threads, const Resources&);)
+SF_DECLARE_PER_ISA(void attention_stream(const AttentionCall&, const StreamPlan&, int threads, const Resources&);)
 SF_DECLARE_PER_ISA(void attention_backward(const AttentionBackward&, const AttentionBackwardPlan&, const Resources&);)
+
+// For after attention_backward, whose row terms it reads.
+SF_DECLARE_PER_ISA(void attention_dbias(const AttentionBackward&, const AttentionBackwardPlan&, const Resources&);)
 
 }  // namespace sf::cpu

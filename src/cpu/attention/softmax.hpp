@@ -1,14 +1,13 @@
-// The softmax of rows of scores, a block of keys at a time, and its gradient. Lengths count as whole vectors.
+// The softmax of rows of scores, a block of keys at a time. Lengths count as whole vectors.
 //
 // Scores stay in natural units until their row's maximum is taken off. A weight of one then comes out as exactly one
 // in both passes, however large the scores are.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <limits>
 
-#include "cpu/attention/plan.hpp"
+#include "cpu/matrix.hpp"
 #include "cpu/simd/math.hpp"
 #include "cpu/simd/rows.hpp"
 
@@ -69,7 +68,7 @@ struct RunningSoftmax {
 
 // Turns a block of scores into weights and brings `state` to the new maxima. The caller then adds weights v to out.
 template <int64_t kMaxRows>
-void advance_softmax(Matrix scores, int64_t rows, int64_t keys, RunningSoftmax state, int64_t head_size) {
+void advance_softmax(Matrix scores, int64_t rows, int64_t keys, RunningSoftmax state, int64_t value_size) {
   // Each step runs over all rows, so that no row waits for its own reduction across lanes.
   float decays[round_up(kMaxRows, kLanes)] = {};
   for (int64_t row = 0; row < rows; ++row) {
@@ -79,41 +78,8 @@ void advance_softmax(Matrix scores, int64_t rows, int64_t keys, RunningSoftmax s
   }
   exponentiate_row(decays, rows, 0);
   for (int64_t row = 0; row < rows; ++row) {
-    scale_row(state.out[row], head_size, decays[row]);
+    if (decays[row] != 1) scale_row(state.out[row], value_size, decays[row]);
     state.sums[row] = state.sums[row] * decays[row] + exponentiate_row(scores[row], keys, state.maxima[row]);
-  }
-}
-
-// Replaces scores by the softmax's weights, and the gradient of the weights by that of the scores.
-inline void differentiate_softmax(Matrix scores, Matrix gradients, int64_t rows, int64_t keys, const RowTerms* terms) {
-  for (int64_t row = 0; row < rows; ++row) {
-    float* gradient = gradients[row];
-    const Vec mean = splat(terms[row].dout_dot_out);
-    weigh_row(scores[row], keys, splat(terms[row].lse),
-              [&](int64_t key, Vec weight) HWY_ATTR { store(weight * (load(gradient + key) - mean), gradient + key); });
-  }
-}
-
-// The same for rows whose keys are all here. With few keys, the rounding of lse and of dout . out would outweigh all
-// other errors, so the sum of the weights and the mean gradient are taken afresh.
-inline void differentiate_whole_rows(Matrix scores, Matrix gradients, int64_t rows, int64_t keys,
-                                     const RowTerms* terms) {
-  for (int64_t row = 0; row < rows; ++row) {
-    float* gradient = gradients[row];
-    Vec sums = zeros();
-    Vec dots = zeros();
-    weigh_row(scores[row], keys, splat(terms[row].lse), [&](int64_t key, Vec weight) HWY_ATTR {
-      sums += weight;
-      dots = mul_add(weight, load(gradient + key), dots);
-    });
-    const float sum = std::max(sum_of_lanes(sums), std::numeric_limits<float>::min());
-    const Vec factor = splat(1 / sum);
-    const Vec mean = splat(sum_of_lanes(dots) / sum);
-    for (int64_t key = 0; key < keys; key += kLanes) {
-      const Vec weight = load(scores[row] + key) * factor;
-      store(weight, scores[row] + key);
-      store(weight * (load(gradient + key) - mean), gradient + key);
-    }
   }
 }
 

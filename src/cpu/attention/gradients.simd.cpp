@@ -1,0 +1,133 @@
+#include "cpu/attention/gradients.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "cpu/attention/scores.hpp"
+#include "cpu/attention/softmax.hpp"
+#include "cpu/attention/thin.hpp"
+#include "cpu/simd/gemm.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace sf::cpu::SF_ISA {
+namespace {
+
+void multiply_elements(Matrix factors, Matrix values, int64_t rows, int64_t keys) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      store(load(values[row] + key) * load(factors[row] + key), values[row] + key);
+    }
+  }
+}
+
+// Replaces a row's scores by the softmax's weights, and the gradient of the weights by that of the scores.
+HWY_INLINE void differentiate_row(float* scores, float* gradient, int64_t keys, RowTerms terms) {
+  const Vec mean = splat(terms.mean_gradient);
+  weigh_row(scores, keys, splat(terms.lse),
+            [&](int64_t key, Vec weight) HWY_ATTR { store(weight * (load(gradient + key) - mean), gradient + key); });
+}
+
+// The same for a row whose keys are all here. With few keys, the rounding of lse and of dout . out would outweigh all
+// other errors, so the softmax and the mean gradient are taken afresh. Returns the gradient of the sink.
+float differentiate_whole_row(float* scores, float* gradient, int64_t keys, float sink, float dlse) {
+  const float maximum = row_maximum(scores, keys, std::max(sink, kNoScore));
+  Vec sums = zeros();
+  Vec dots = zeros();
+  weigh_row(scores, keys, splat(maximum), [&](int64_t key, Vec weight) HWY_ATTR {
+    sums += weight;
+    dots = mul_add(weight, load(gradient + key), dots);
+  });
+  const float sink_weight = sink == -kInfinity ? 0 : std::exp(sink - maximum);
+  const float sum = std::max(sum_of_lanes(sums) + sink_weight, std::numeric_limits<float>::min());
+  const float mean = sum_of_lanes(dots) / sum;
+  const Vec factor = splat(1 / sum);
+  for (int64_t key = 0; key < keys; key += kLanes) {
+    const Vec weight = load(scores + key) * factor;
+    store(weight, scores + key);
+    store(weight * (load(gradient + key) - splat(mean) + splat(dlse)), gradient + key);
+  }
+  return sink_weight / sum * (dlse - mean);
+}
+
+// Sums each score in the order of the forward kernel for few rows.
+void score_as_streamed(Matrix q, int64_t rows, Matrix k, int64_t keys, int64_t head_size, Matrix scores) {
+  int64_t offsets[kLineFloats];
+  for (int64_t key = 0; key < keys; key += kLineFloats) {
+    score_keys(q, rows, scatter(k.from(key), std::min(keys - key, kLineFloats), head_size, offsets),
+               scores.from(0, key));
+  }
+}
+
+}  // namespace
+
+ScoreGradients::ScoreGradients(const AttentionBackward& p, const AttentionBackwardPlan& plan, const AttentionUnit& unit,
+                               Range block, const RowTerms* terms, float* scratch)
+    : k(plan.k.at(scratch)),
+      q(plan.q.at(scratch)),
+      dout(plan.dout.at(scratch)),
+      weights(plan.weights.at(scratch)),
+      dscores(plan.dscores.at(scratch)),
+      p_(p),
+      unit_(unit),
+      block_(block),
+      terms_(terms),
+      k_transposed_(plan.k_transposed.at(scratch)),
+      v_transposed_(plan.v_transposed.at(scratch)),
+      cap_slopes_(plan.cap_slopes.at(scratch)),
+      keeps_(plan.keeps.at(scratch)) {}
+
+void ScoreGradients::find_products(Range rows, Range keys) {
+  const bool streamed = unit_.sequence().streamed();
+  if (!std::exchange(loaded_, true)) {
+    unit_.load_keys(p_.k, block_, k);
+    if (!streamed) unit_.load_keys_transposed(p_.k, block_, k_transposed_);
+    unit_.load_keys_transposed(p_.v, block_, v_transposed_);
+  }
+  unit_.load_rows(p_.q, rows, q, p_.scale);
+  unit_.load_rows(p_.dout, rows, dout);
+
+  const int64_t column = keys.begin - block_.begin;
+  const int64_t run = unit_.sequence().score_run();
+  if (streamed) {
+    score_as_streamed(q, rows.size(), k.from(column), keys.size(), p_.head_size, weights);
+  } else {
+    multiply_in_runs(plain(q), k_transposed_.from(0, column), weights,
+                     {.rows = rows.size(), .columns = keys.size(), .depth = p_.head_size}, run);
+  }
+  multiply_in_runs(plain(dout), v_transposed_.from(0, column), dscores,
+                   {.rows = rows.size(), .columns = keys.size(), .depth = p_.value_size}, run);
+}
+
+bool ScoreGradients::find(Range rows, Range keys, float* sink_terms) {
+  if (is_hidden(unit_, rows, keys)) return false;
+  find_products(rows, keys);
+  finish_scores(unit_, rows, keys, weights, cap_slopes_);
+  if (p_.dropout_share > 0) {
+    std::fill(keeps_[0], keeps_[rows.size()], 1.0F);
+    apply_dropout(unit_, rows, keys, keeps_);
+    multiply_elements(keeps_, dscores, rows.size(), keys.size());
+  }
+
+  const Range seen = unit_.keys_of(rows);
+  const bool whole_rows = keys.begin <= seen.begin && seen.end <= keys.end;
+  for (const UnitRow row : unit_.each(rows)) {
+    if (!whole_rows) {
+      differentiate_row(weights[row.place], dscores[row.place], keys.size(), terms_[unit_.number_of(row)]);
+      continue;
+    }
+    const float dsink = differentiate_whole_row(weights[row.place], dscores[row.place], keys.size(), sink_of(p_, row),
+                                                dlse_of(p_, unit_, row));
+    if (sink_terms != nullptr) sink_terms[unit_.number_of(row)] = dsink;
+  }
+  return true;
+}
+
+void ScoreGradients::unwind(int64_t rows, int64_t keys) const {
+  if (p_.softcap > 0) multiply_elements(cap_slopes_, dscores, rows, keys);
+  if (p_.dropout_share > 0) multiply_elements(keeps_, weights, rows, keys);
+}
+
+}  // namespace sf::cpu::SF_ISA
+HWY_AFTER_NAMESPACE();
