@@ -128,8 +128,12 @@ def _floors(arguments, exact):
     if "dq" not in exact or exact["dq"].numel() == 0 or exact["dk"].numel() == 0:
         return {}
     floors = {}
-    if "dsinks" in exact:  # it is float32, but the sum of dout . out, and out is rounded to q's dtype
-        floors["dsinks"] = torch.finfo(arguments["q"].dtype).eps * float(exact["dsinks"].abs().max())
+    if "dsinks" in exact and arguments.get("dout") is not None:
+        # It sums a term for each row, the sink's weight times dout . out. They cancel, and each has out's rounding.
+        products = (widen(arguments["dout"]).nan_to_num() * exact["out"]).sum(dim=3)
+        weights = (arguments["sinks"][:, None] - exact["lse"]).exp().nan_to_num(posinf=0)
+        terms = weights * (products if arguments.get("layout") == "bhsd" else products.transpose(1, 2))
+        floors["dsinks"] = torch.finfo(arguments["q"].dtype).eps * float(terms.norm(dim=(0, 2)).max())
     if float(exact["dq"].abs().max()) < 1e-12 and arguments.get("dout") is not None:
         # No query sees two keys. The scores' gradient, dout . v - dout . out, is then zero on paper and in PyTorch,
         # but in a kernel it may be the difference of two float32 sums that are taken in different orders.

@@ -15,9 +15,6 @@ from helpers import Backend, PoisonedAllocator  # noqa: E402
 hypothesis.settings.register_profile("seqfuse", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seqfuse")
 
-# These wait for the CPU kernels of attention's options. A file that is named on the command line still runs.
-collect_ignore_glob = ["test_attention_option*", "test_attention_dropout.py", "test_attention_comp*", "test_sdpa.py"]
-
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 

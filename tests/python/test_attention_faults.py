@@ -191,7 +191,6 @@ class TestValues:
 
     @pytest.mark.parametrize("with_dout", [False, True], ids=["lse-alone", "lse-and-out"])
     @each_mask
-    @pytest.mark.xfail(reason="waits for the CPU kernels to read dlse")
     def test_a_loss_on_lse(self, backend, with_dout, causal):
         problem = Problem(90, 70, device=backend.device, heads=4, causal=causal)
         q, k, v, dout = problem.tensors()
@@ -201,7 +200,6 @@ class TestValues:
         problem.judge(results, tensors, problem.references(*tensors, dlse))
         assert bool(results["dv"].any()) == with_dout
 
-    @pytest.mark.xfail(reason="waits for the CPU kernels to read dlse")
     def test_split_keys_merged_by_lse_equal_the_whole(self, backend):
         def merged(attend):
             def run(q, k, v, **options):

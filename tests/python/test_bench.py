@@ -46,8 +46,6 @@ def test_results_are_consistent(device, capsys):
 
 @pytest.mark.parametrize("op", operators.names())
 def test_every_operator_agrees_with_its_peers(device, capsys, op):
-    if (op, device) == ("attention_varlen", "cpu"):
-        pytest.skip("waits for the CPU kernels of attention's options")
     sizes = [f"{key}=16" for key, value in operators.find(op).shape.items() if value is not None and value > 16]
     document, _ = bench(capsys, "--op", op, "--shape", *sizes, "--dtype", "bfloat16", "--device", device)
     ours, *peers = document["results"][0]["entries"]
@@ -68,7 +66,6 @@ def test_files_and_a_choice_of_peers(tmp_path):
 
 
 @pytest.mark.parametrize("options", ["window=5", "bias=true", "mask_block=8", "bias=true window=5 causal=true"])
-@pytest.mark.skip(reason="waits for the CPU kernels of attention's options")
 def test_attentions_peers_are_given_the_same_options(device, capsys, options):
     shape = ["--shape", "seq=32", "kv_seq=48", "heads=2", *options.split()]
     document, _ = bench(capsys, *shape, "--dtype", "bfloat16", "--device", device, "--forward-only")
