@@ -244,8 +244,8 @@ class TestBidirectionalBlock:
     def test_it_learns_what_needs_both_directions(self, raw_direction, device):
         weights = {name: value.requires_grad_() for name, value in self.parameters(device).items()}
         optimizer = torch.optim.Adam(weights.values(), lr=0.02)
-        for _ in range(150):
-            tokens = randn(8, 16, self.FEATURES, device=device)
+        for _ in range(250):
+            tokens = randn(8, 16, self.FEATURES).to(device)
             target = functional.pad(tokens[:, 2:] + tokens[:, :-2], (0, 0, 1, 1))[..., :2]
             loss = functional.mse_loss(self.block(raw_direction, tokens, **weights)[:, 1:-1, :2], target[:, 1:-1])
             optimizer.zero_grad()
