@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import seqfuse
-from seqfuse.cli import bench, shims
+from seqfuse.cli import bench, bench_models, shims
 from seqfuse.cli.errors import UsageError
 
 
@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"seqfuse {seqfuse.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     bench.add_command(commands.add_parser)
+    bench_models.add_command(commands.add_parser)
     shims.add_command(commands.add_parser)
     arguments = parser.parse_args(argv)
     try:
