@@ -72,6 +72,7 @@ SF_API const char* sf_last_error_argument(void);
  *     cpu_isa   "auto", or one of sf_cpu_isas()
  *     cuda_path "auto", or "portable": the kernels and the 99 KB of shared memory of a GPU other than Hopper
  *     trace     "1" prints every call's plan to stderr; "0" does not
+ *     log       "1" prints each new choice of kernel to stderr, once, with its reason; "0" does not
  *     check     "1" makes a GPU call wait for its stream and refuse bad values in index tensors, such as cu_seqlens,
  *               unless a graph is being captured; with "0" kernels clamp them. The CPU always refuses them.
  */

@@ -56,8 +56,12 @@ class Call {
       status = entry_.plan(args_.data(), &context, &plan);
     }
     check(status);
-    check(launch({signature, plan.workspace_bytes, plan.checkpoint_elements}, context));
-    if (current_observer != nullptr) report(plan);
+    const Needs needs{signature, plan.workspace_bytes, plan.checkpoint_elements};
+    if (current_observer == nullptr) {
+      check(launch(needs, context));
+    } else {
+      launch_observed(plan, needs, context);
+    }
     return std::move(checkpoints_);
   }
 
@@ -162,16 +166,22 @@ class Call {
     return false;
   }
 
-  void report(const sf_plan& plan) const {
+  // Launches the plan if the observer lets it.
+  void launch_observed(const sf_plan& plan, Needs needs, const sf_context& context) {
     const Object observer(Py_NewRef(current_observer));
     const Object copied = owned(PyList_New(0));
+    const Object fields = owned(PyDict_New());
     for (size_t index = 0; index < entry_.fields.size(); ++index) {
-      if (!copies_[index]) continue;
       const Object name = owned(PyUnicode_FromString(entry_.fields[index].name));
-      if (PyList_Append(copied.get(), name.get()) != 0) throw PythonError{};
+      if (PyDict_SetItem(fields.get(), name.get(), values_[index]) != 0) throw PythonError{};
+      if (copies_[index] && PyList_Append(copied.get(), name.get()) != 0) throw PythonError{};
     }
-    owned(PyObject_CallFunction(observer.get(), "ssddnO", entry_.name, plan.kernel, plan.flops, plan.bytes,
-                                static_cast<Py_ssize_t>(plan.workspace_bytes), copied.get()));
+    const Object finish = owned(
+        PyObject_CallFunction(observer.get(), "sssddnOO", entry_.name, plan.kernel, plan.reason, plan.flops, plan.bytes,
+                              static_cast<Py_ssize_t>(plan.workspace_bytes), copied.get(), fields.get()));
+    if (finish.get() == Py_None) return;
+    check(launch(needs, context));
+    owned(PyObject_CallNoArgs(finish.get()));
   }
 
   const Entry& entry_;

@@ -99,7 +99,9 @@ Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count);
 // Call it when a setting changes, and with it the sizes that plans ask for.
 void forget_plans();
 
-// After each call, observer(op, kernel, flops, bytes, workspace_bytes, copied_arguments) is called; None stops that.
+// Once a call is planned, observer(op, kernel, reason, flops, bytes, workspace_bytes, copied_arguments, fields) is
+// called, with the fields as a dict. It returns a function to call after a successful launch, or None to launch
+// nothing. An observer of None stops that.
 void set_observer(PyObject* observer);
 
 // Raises the Python exception that stands for a status other than SF_OK.

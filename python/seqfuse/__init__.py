@@ -1,8 +1,9 @@
 """Fused kernels for the layers that mix a sequence. Importing this package imports neither torch nor NumPy."""
 
 from seqfuse import _native, compat
-from seqfuse._calls import Call, LayoutWarning, record_calls
+from seqfuse._calls import Call, Explanation, LayoutWarning, explain, record_calls
 from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
+from seqfuse._tracing.report import Trace, trace
 from seqfuse.ops.attention import attention
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from seqfuse.ops.gated_delta_rule import gated_delta_rule, gated_delta_rule_step
@@ -16,12 +17,15 @@ __version__: str = _native.version
 
 __all__ = [
     "Call",
+    "Explanation",
     "LayoutWarning",
+    "Trace",
     "attention",
     "causal_conv1d",
     "causal_conv1d_update",
     "compat",
     "cpu_isas",
+    "explain",
     "gated_delta_rule",
     "gated_delta_rule_step",
     "get_setting",
@@ -35,4 +39,5 @@ __all__ = [
     "selective_state_update",
     "set_setting",
     "ssd",
+    "trace",
 ]

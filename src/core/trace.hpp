@@ -1,4 +1,5 @@
-// The call trace: one line on stderr for each operator that runs, when the `trace` setting is on.
+// The call trace: one line on stderr for each operator that runs, when the `trace` setting is on. With the
+// `log` setting, one line for each choice of kernel that has not been made before.
 #pragma once
 
 #include "core/plan.hpp"
@@ -8,6 +9,7 @@
 namespace sf {
 
 Setting& trace_setting();
+Setting& log_setting();
 
 void trace_call(const char* op, DeviceId device, const Plan& plan, double flops, double bytes);
 

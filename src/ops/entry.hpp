@@ -48,7 +48,11 @@ sf_status with_plan(const Args* given_args, const sf_context* given_context, con
     const sf_context context = read_context(given_context);
     const Problem problem = Problem::check(args);
     const auto on = [&](const auto& device) {
-      const auto chosen = plan(problem, device);
+      auto chosen = plan(problem, device);
+      if constexpr (requires { device.isa; }) {
+        if (device.isa != cpu::supported_isas().front())
+          chosen.reason = "the cpu_isa setting rules out a wider instruction set";
+      }
       if constexpr (requires { problem.checkpoints; }) expect_checkpoints(problem.checkpoints, chosen);
       visit(problem, chosen, device, context);
     };

@@ -17,7 +17,8 @@ namespace {
 Setting& find_setting(const char* name) {
   if (name == nullptr) invalid("name", "got a null pointer, expected a setting's name");
   std::string known;
-  for (Setting* setting : {&cpu::isa_setting(), &trace_setting(), &check_setting(), &cuda::path_setting()}) {
+  for (Setting* setting :
+       {&cpu::isa_setting(), &trace_setting(), &check_setting(), &cuda::path_setting(), &log_setting()}) {
     if (std::string_view(name) == setting->name()) return *setting;
     known += concat(known.empty() ? "" : ", ", setting->name());
   }

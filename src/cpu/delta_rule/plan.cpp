@@ -79,6 +79,7 @@ DeltaStepPlan plan(const DeltaRuleStep& p, const Device& device) {
   plan.values_first = !dense_along(p, 3) && dense_along(p, 2);
   plan.direct = plan.values_first || dense_along(p, 3);
   plan.kernel = concat("sf_delta_rule_step_", plan.direct ? "" : "staged_", isa_name(device.isa));
+  if (!plan.direct) plan.reason = "the states have no contiguous axis of a size that is a multiple of 16";
   plan.prepare(as_chunk_scan(p), device, p.sequences * p.value_heads);
   const int64_t states = p.sequences * p.value_heads;
   plan.states = {states, std::clamp<int64_t>(states / (kTasksPerThread * plan.threads), 1, kMaxTaskStates)};

@@ -76,6 +76,10 @@ ConvPlan plan_channel_first(const Conv& p, const Tensor& result, const Tensor& d
   const char* schedule = aligned ? "channel_first_aligned" : "channel_first";
   plan.image = concat("causal_conv1d/", schedule);
   plan.kernel = kernel_name(p, concat(backward ? "backward_" : "forward_", schedule));
+  if (!aligned) {
+    plan.reason =
+        "the fastest kernel needs rows that divide into aligned runs of 16 bytes, a width of at most 4, and no packing";
+  }
   return plan;
 }
 
@@ -104,6 +108,7 @@ ConvPlan plan_channel_last(const Conv& p, const Tensor& result, const Tensor& do
   ConvPlan plan;
   plan.image = "causal_conv1d/channel_last";
   plan.kernel = kernel_name(p, concat(dout ? "backward" : "forward", packets ? "_channel_last" : "_strided"));
+  if (!packets) plan.reason = "the channels of a token do not divide into contiguous, aligned packets";
   plan.team_log2 = log2_ceil(std::min<int64_t>(threads, kWarp));
   plan.tiles = ceil_div(threads, 1 << plan.team_log2);
   const int64_t teams = kThreads >> plan.team_log2;

@@ -49,6 +49,12 @@ NormPlan plan_teams(const auto& p, DType dtype, std::initializer_list<const Tens
   NormPlan chosen;
   chosen.kernel = concat("sf_", p.kName, "_", short_name(dtype), "_", kVariantNames[static_cast<size_t>(variant)]);
   chosen.variant = variant;
+  if (!aligned) {
+    chosen.reason = "a row or a group does not divide into aligned runs of 16 bytes";
+  } else if (variant == Variant::kGeneral) {
+    chosen.reason = pieces > 1 ? "a group is too long to be held in registers"
+                               : "no specialised kernel takes this mix of gate, residual and dtypes";
+  }
   // Pieces of equal length leave the fewest threads idle in the last one.
   const auto per_piece = static_cast<unsigned>(ceil_div(threads, pieces));
   chosen.team_size = static_cast<int>(per_piece <= 32 ? std::bit_ceil(per_piece) : round_up(per_piece, 32));

@@ -59,6 +59,11 @@ StateUpdatePlan plan(const StateUpdate& p, const Device& device) {
   StateUpdatePlan chosen;
   chosen.kernel = concat("sf_selective_state_update_", short_name(p.state.dtype), "_",
                          dense ? concat(short_name(p.u.dtype), "_dense") : "general");
+  if (!dense) {
+    chosen.reason =
+        "the dense kernel needs a contiguous state of a size that is a power of two, heads of whole tiles, and one "
+        "dtype for u, delta, B, C and z";
+  }
   chosen.team_size = static_cast<int>(std::min<uint64_t>(std::bit_ceil(lanes), 32));
   chosen.tiles_per_head = ceil_div(p.head_size, 32 / chosen.team_size * (dense ? kDenseRows : 1));
   chosen.tiles = p.batch * p.heads * chosen.tiles_per_head;
