@@ -56,6 +56,8 @@ Object create_module() {
   add(module.get(), "version", owned(PyUnicode_FromString(sf_version())));
   add(module.get(), "cpu_isas", owned(PyUnicode_FromString(sf_cpu_isas())));
   add(module.get(), "cuda_images", owned(PyUnicode_FromString(sf_cuda_images())));
+  add(module.get(), "cuda_version", owned(PyUnicode_FromString(SEQFUSE_CUDA_VERSION)));
+  add(module.get(), "cuda_archs", owned(PyUnicode_FromString(SEQFUSE_CUDA_ARCHS)));
   for (const Entry* entry : Entry::all()) {
     const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_entry));
     entry_functions.push_back({entry->name, function, METH_FASTCALL, nullptr});

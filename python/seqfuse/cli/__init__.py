@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import seqfuse
-from seqfuse.cli import bench, bench_models, shims
+from seqfuse.cli import bench, bench_models, doctor, shims, trace, verify
 from seqfuse.cli.errors import UsageError
 
 
@@ -14,10 +14,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="seqfuse", description="Fused kernels for layers that mix a sequence.")
     parser.add_argument("--version", action="version", version=f"seqfuse {seqfuse.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    bench.add_command(commands.add_parser)
-    bench_models.add_command(commands.add_parser)
-    shims.add_command(commands.add_parser)
-    arguments = parser.parse_args(argv)
+    for command in (doctor, verify, trace, bench, bench_models, shims):
+        command.add_command(commands.add_parser)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parser.parse_args(trace.disambiguated(words) if words[:1] == ["trace"] else words)
     try:
         return int(arguments.run(arguments))
     except UsageError as error:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import platform
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ from seqfuse.cli.bench import cases, operators, report
 from seqfuse.cli.bench.measure import Result, measure
 from seqfuse.cli.bench.timing import Ceilings
 from seqfuse.cli.errors import UsageError
+from seqfuse.cli.host import cpu_name
+from seqfuse.cli.output import check_target
 
 SCHEMA_VERSION = 1  # fields are only ever added
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.threads is not None:
         torch.set_num_threads(arguments.threads)
 
-    machine = _describe_machine(device)
+    machine = describe_machine(device)
     table = report.Table(sys.stderr if arguments.json == "-" else sys.stdout, machine, len(chosen))
     ceilings = Ceilings(device)
     results: list[Result] = []
@@ -65,9 +66,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise UsageError(f"--threads: got {arguments.threads}, expected 1 to 4096")
     if arguments.plot is not None and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot: got {arguments.plot}, expected a .png, .svg or .pdf file")
-    for flag, name in (("--json", arguments.json), ("--plot", arguments.plot)):
-        if name not in (None, "-") and (Path(name).is_dir() or not Path(name).parent.is_dir()):
-            raise UsageError(f"{flag}: got {name}, expected a file in a folder that exists")
+    check_target("--json", arguments.json)
+    check_target("--plot", arguments.plot)
 
 
 def _check_peers(peers: list[str] | None, chosen: list[cases.Case]) -> None:
@@ -77,14 +77,11 @@ def _check_peers(peers: list[str] | None, chosen: list[cases.Case]) -> None:
             raise UsageError(f"--peers: got {name!r}, expected any of {', '.join(sorted(known)) or 'none'}")
 
 
-def _describe_machine(device: str) -> dict[str, Any]:
+def describe_machine(device: str) -> dict[str, Any]:
     machine = {"device": device, "seqfuse": seqfuse.__version__, "torch": torch.__version__}
     if device == "cuda":
         return {**machine, "name": torch.cuda.get_device_name()}
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return {**machine, "name": names[0] if names else platform.machine(), "threads": torch.get_num_threads()}
+    return {**machine, "name": cpu_name(), "threads": torch.get_num_threads()}
 
 
 def _write_json(target: str, machine: dict[str, Any], ceilings: Ceilings, results: list[Result]) -> None:

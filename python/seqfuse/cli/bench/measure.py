@@ -13,6 +13,7 @@ import seqfuse
 from seqfuse.cli.bench import operators
 from seqfuse.cli.bench.operators import Case, Contender, Operator, Run
 from seqfuse.cli.bench.timing import Ceilings, as_graph, median_seconds
+from seqfuse.cli.errors import first_line
 
 OURS = "seqfuse"
 PASSES = ("forward", "backward")
@@ -93,11 +94,11 @@ class _Contest:
                     warnings.simplefilter("ignore")
                 self._measure(entry, contender)
         except (NotImplementedError, torch.cuda.OutOfMemoryError) as error:
-            entry.status, entry.reason = "unsupported", _first_line(error)
+            entry.status, entry.reason = "unsupported", first_line(error)
         except Exception as error:  # one contender's failure is a result, and the others still run
             absent = name != OURS and isinstance(error, ImportError)
             entry.status = "unsupported" if absent else "failed"
-            entry.reason = _ABSENT if absent else f"{type(error).__name__}: {_first_line(error)}"
+            entry.reason = _ABSENT if absent else f"{type(error).__name__}: {first_line(error)}"
         if self.case.device == "cuda":
             torch.cuda.empty_cache()
         return entry
@@ -149,7 +150,3 @@ class _Contest:
         rate = self.work[which] / seconds
         ratio = seconds / self.seconds.setdefault(which, seconds)
         return Timing(seconds, rate, rate / self.ceilings[self.operator.bound], ratio, [each.kernel for each in calls])
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]

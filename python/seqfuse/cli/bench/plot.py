@@ -5,8 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from seqfuse._text import format_seconds
 from seqfuse.cli.bench.measure import PASSES, Result
-from seqfuse.cli.bench.report import format_seconds
 
 
 def plot(results: list[Result], machine: str, path: Path) -> None:

@@ -2,8 +2,10 @@
 
 import statistics
 import sys
+from collections.abc import Mapping
 from typing import Any, TextIO
 
+from seqfuse._text import format_rate, format_seconds
 from seqfuse.cli.bench.measure import OURS, PASSES, Entry, Result
 from seqfuse.cli.bench.operators import Case
 
@@ -12,21 +14,16 @@ _ROW = "  {:<9} {:<22} {:>10} {:>14} {:>8} {:>8}  {}"
 
 
 def heading(case: Case) -> str:
-    shape = " ".join(
-        f"{key}={value}".lower().replace(" ", "") for key, value in case.shape.items() if value is not None
-    )
-    return f"{case.name}  {case.dtype}  {case.op} {shape}"
+    return f"{case.name}  {case.dtype}  {case.op} {shape_text(case.shape)}"
 
 
-def format_seconds(seconds: float) -> str:
-    value, unit = (seconds * 1e6, "us") if seconds < 1e-3 else (seconds * 1e3, "ms") if seconds < 1 else (seconds, "s")
-    return f"{value:.{2 if value < 10 else 1}f} {unit}"
+def shape_text(shape: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value}".lower().replace(" ", "") for key, value in shape.items() if value is not None)
 
 
-def format_rate(rate: float, bound: str | None) -> str:
-    if bound == "bytes":
-        return f"{rate / 1e9:.1f} GB/s"
-    return f"{rate / 1e12:.1f} TFLOP/s" if rate >= 1e13 else f"{rate / 1e12:.3f} TFLOP/s"
+def machine_line(machine: Mapping[str, Any]) -> str:
+    threads = f", {machine['threads']} threads" if "threads" in machine else ""
+    return f"seqfuse {machine['seqfuse']} and torch {machine['torch']} on {machine['name']}{threads}"
 
 
 class Table:
@@ -34,8 +31,7 @@ class Table:
         self.stream = stream
         self.total = total
         self.started = 0
-        threads = f", {machine['threads']} threads" if "threads" in machine else ""
-        self._print(f"seqfuse {machine['seqfuse']} and torch {machine['torch']} on {machine['name']}{threads}")
+        self._print(machine_line(machine))
         self._print("ratio: the time over seqfuse's, so above 1 seqfuse is the faster")
 
     def start(self, case: Case) -> None:

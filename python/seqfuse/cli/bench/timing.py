@@ -80,6 +80,9 @@ class Ceilings:
             self.measured[key] = self._copy() if bound == "bytes" else self._best_product()
         return self.measured[key]
 
+    def both(self) -> dict[str, float]:
+        return {f"{bound}_per_second": self[bound] for bound in ("flops", "bytes")}
+
     def _best_product(self) -> float:
         if self.device == "cuda":
             return self._product(8192, torch.bfloat16)

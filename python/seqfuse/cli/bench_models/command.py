@@ -14,8 +14,8 @@ import transformers
 from torch import Tensor
 
 import seqfuse
-from seqfuse.cli.bench.command import _describe_machine
-from seqfuse.cli.bench.report import format_seconds
+from seqfuse._text import format_seconds
+from seqfuse.cli.bench.command import describe_machine
 from seqfuse.cli.bench_models.models import MODELS, Model
 from seqfuse.cli.bench_models.switch import import_on_seqfuse, without_seqfuse
 from seqfuse.cli.errors import UsageError
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         torch.set_num_threads(arguments.threads)
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
-    machine = _describe_machine(device)
+    machine = describe_machine(device)
     threads = f", {machine['threads']} threads" if "threads" in machine else ""
     print(f"seqfuse {machine['seqfuse']}, torch {machine['torch']} and transformers {transformers.__version__}")
     print(f"{dtype} on {machine['name']}{threads}; a decode time is for one token of each sequence\n")

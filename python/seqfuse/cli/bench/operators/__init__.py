@@ -42,7 +42,7 @@ class Operator:
     shape: Mapping[str, int | bool | None]  # the keys that --shape takes, and their defaults
     inputs: Callable[[Case], tuple[Tensor, ...]]  # the backward pass is taken to every floating-point one
     ours: Contender
-    reference: Contender | None = None  # the same call in plain PyTorch and the inputs' dtypes, float64 included
+    reference: Contender  # the same call in plain PyTorch and the inputs' dtypes, float64 included
     peers: Mapping[str, Contender]
     unfused: str = "torch-unfused"  # the peer that `seqfuse verify` takes as the unfused form; if none, the reference
     bound: Literal["flops", "bytes"]  # which of the plan's two counts gives the rate, and so which ceiling applies

@@ -69,5 +69,6 @@ OPERATOR = Operator(
     ours=_ours,
     reference=lambda case, *inputs: _with_keywords(reference, inputs),
     peers={"mamba-ssm": _mamba_ssm, "transformers": _transformers, "torch-loop": _torch_loop},
+    unfused="torch-loop",
     bound="bytes",
 )

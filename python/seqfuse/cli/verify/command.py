@@ -1,0 +1,69 @@
+"""`seqfuse verify`, from flags to written results."""
+
+import argparse
+import dataclasses
+
+import torch
+
+from seqfuse._text import counted
+from seqfuse.cli.bench import cases, operators
+from seqfuse.cli.bench.command import describe_machine
+from seqfuse.cli.bench.operators import Case
+from seqfuse.cli.bench.report import machine_line
+from seqfuse.cli.bench.timing import Ceilings
+from seqfuse.cli.errors import UsageError
+from seqfuse.cli.output import Output
+from seqfuse.cli.verify import report
+from seqfuse.cli.verify.checks import verify
+
+# By device, what an operator is verified on if not its first stored case: a case, and changes to its shape. The
+# unfused recurrences loop over tokens, so their cases are shorter and wider.
+_CASES: dict[str, dict[str, tuple[str, dict[str, int]]]] = {
+    "cuda": {
+        "attention": ("attn-medium-d64", {}),
+        "selective_scan": ("scan-130m", {"batch": 32, "seq": 512}),
+        "gated_delta_rule": ("delta-train", {"batch": 16, "seq": 512}),
+        "ssd": ("ssd-1.3b", {"batch": 8, "seq": 512}),
+    },
+    "cpu": {
+        "attention": ("attn-d64-s1024-causal", {}),
+        "causal_conv1d": ("conv-channel-first", {"seq": 512}),
+        "gated_delta_rule": ("delta-train", {"seq": 256, "heads": 8, "v_heads": 8}),
+        "ssd": ("ssd-1.3b", {"seq": 256}),
+    },
+}
+
+
+def run(arguments: argparse.Namespace, output: Output) -> int:
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("--device: got cuda, but torch sees no GPU; expected cpu. `seqfuse doctor` says why")
+    if arguments.op not in (None, *operators.names()):
+        raise UsageError(f"OP: got {arguments.op!r}, expected one of {', '.join(operators.names())}")
+    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
+    if arguments.shape:
+        chosen = cases.custom(arguments.op or "attention", arguments.shape, device, [dtype])
+    else:
+        chosen = [default_case(op, device, dtype) for op in ([arguments.op] if arguments.op else operators.names())]
+
+    machine, ceilings, results = describe_machine(device), Ceilings(device), []
+    output.print(machine_line(machine))
+    output.progress("measuring the device's ceilings")
+    ceilings.both()
+    for case in chosen:
+        with torch.no_grad():
+            results.append(verify(case, ceilings, not arguments.shape, output.progress))
+        output.print("\n" + report.text(results[-1], ceilings.measured))
+
+    failed = [result.case.op for result in results if not result.passed]
+    verdict = f"FAIL: {', '.join(failed)}" if failed else f"PASS: {counted(len(results), 'operator')}"
+    output.print("\n" + verdict)
+    if "html" in output.targets:
+        output.write("html", report.html(results, machine_line(machine), verdict, ceilings.measured))
+    return output.finish(not failed, machine=machine, ceilings=ceilings.measured, results=results)
+
+
+def default_case(op: str, device: str, dtype: str) -> Case:
+    name, changes = _CASES[device].get(op, ("*", {}))
+    case = cases.select([name], op, device, [dtype])[0]
+    return dataclasses.replace(case, name="default", shape={**case.shape, **changes})
