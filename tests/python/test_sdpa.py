@@ -1,6 +1,7 @@
 """seqfuse.scaled_dot_product_attention and route_sdpa, against torch's own function in float64."""
 
 import concurrent.futures
+import contextlib
 import functools
 
 import pytest
@@ -179,9 +180,10 @@ class TestRouting:
     @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
     def test_a_function_that_is_compiled_inside_the_block(self, mode):
         q = randn(1, 2, 9, 16).requires_grad_()
-        expected = sdpa(q, q, q, is_causal=True)
-        torch.compiler.reset()
         function = torch.compile(lambda q: bound_early(q, q, q, is_causal=True), fullgraph=True, backend="aot_eager")
-        with seqfuse.route_sdpa(), seqfuse.record_calls() as calls, mode():
-            assert_same_bits(function(q), expected)
-        assert ops_of(calls) == ["forward"]
+        for routed in (False, True, False):
+            torch.compiler.reset()
+            with seqfuse.route_sdpa() if routed else contextlib.nullcontext(), seqfuse.record_calls() as calls, mode():
+                out = function(q)
+            assert ops_of(calls) == ["forward"] * routed
+            torch.testing.assert_close(out, torchs(q, q, q, is_causal=True))

@@ -187,6 +187,9 @@ def _reroute() -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
         # The dispatcher sees every call, and prefers a device's own kernel to torch's composite one.
         library = torch.library.Library("aten", "IMPL")
+        forget = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear  # which compilers consult
+        forget()
+        undo.callback(forget)
         undo.callback(library._destroy)
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutogradNestedTensor"):
             library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
@@ -195,5 +198,6 @@ def _reroute() -> contextlib.ExitStack:
         undo.enter_context(sdpa_kernel([]))
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        undo.enter_context(config.patch(enable_autograd_cache=False))
+        if hasattr(config, "enable_autograd_cache"):  # torch 2.4 has no such cache
+            undo.enter_context(config.patch(enable_autograd_cache=False))
         return undo.pop_all()
