@@ -6,7 +6,7 @@ from seqfuse.compat._options import not_built
 from seqfuse.frameworks import Array, Arrays
 from seqfuse.frameworks.base import wrong_type
 from seqfuse.ops._head_padding import needs_padding, padded_attention
-from seqfuse.ops.attention import stacked_attention
+from seqfuse.ops.attention import is_tensor, stacked_attention
 
 
 def attend_to_stack(stack: Array, q: Array, kv_heads: int, **options: Any) -> Arrays:
@@ -19,7 +19,7 @@ def attend_to_stack(stack: Array, q: Array, kv_heads: int, **options: Any) -> Ar
 
 def expect_axes(array: Array, name: str, *axes: str | int) -> None:
     """`array` has these axes. One that is given as a number has that size."""
-    if not hasattr(array, "shape"):
+    if not (is_tensor(array) or hasattr(array, "shape")):
         raise wrong_type(array, name, "a tensor")
     if len(array.shape) == len(axes):
         for index, axis in enumerate(axes):
@@ -40,7 +40,7 @@ def as_batch(array: Array, name: str, cu_seqlens: Array) -> Array:
 
 def refuse_fp8(q: Array, qv: Array, q_descale: Array, k_descale: Array, v_descale: Array) -> None:
     """Raises for FlashAttention 3's FP8 inputs and its qv."""
-    if getattr(getattr(q, "dtype", None), "itemsize", None) == 1 and "float8" in str(q.dtype):
+    if is_tensor(q) and q.element_size() == 1 and q.is_floating_point():
         raise NotImplementedError(f"q: got dtype {q.dtype}, expected 16 or 32 bits; seqfuse does not have FP8 yet")
     if qv is None and q_descale is None and k_descale is None and v_descale is None:
         return

@@ -114,7 +114,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """qkv is (batch, length, 3, heads, size), or with num_heads_q (batch, length, num_heads_q + 2 * kv_heads, size)."""
     refuse_fp8(qkv, None, q_descale, k_descale, v_descale)
-    if num_heads_q is None or getattr(qkv, "ndim", None) == 5:
+    if num_heads_q is None or len(qkv.shape) == 5:
         expect_axes(qkv, "qkv", "batch", "length", 3, "heads", "head_size")
         stack, kv_heads = qkv.flatten(2, 3), qkv.shape[3]
     else:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from seqfuse.frameworks import Array
-from seqfuse.ops.attention import attention
+from seqfuse.ops.attention import attention, is_tensor
 
 _MULTIPLE = 8
 
@@ -14,7 +14,7 @@ def attention_for(q: Array, v: Array) -> Any:
 
 
 def needs_padding(array: Array) -> bool:
-    return getattr(array, "is_cuda", False) and array.ndim > 0 and array.shape[-1] % _MULTIPLE != 0
+    return is_tensor(array) and array.is_cuda and array.ndim > 0 and array.shape[-1] % _MULTIPLE != 0
 
 
 def padded_attention(q: Array, k: Array, v: Array, *, scale: float | None, return_lse: bool, **options: Any) -> Any:

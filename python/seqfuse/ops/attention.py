@@ -101,7 +101,7 @@ def attention(
         bias is sinks is mask is alibi_slopes is dropout_seed is cu_seqlens_q is cu_seqlens_k is None
         and query_lengths is key_lengths is key_starts is cache_rows is page_table is None
     ):
-        if getattr(alibi_slopes, "requires_grad", False) and framework.needs_grad(alibi_slopes):
+        if alibi_slopes is not None and framework.needs_grad(alibi_slopes):
             raise NotImplementedError("alibi_slopes: got a tensor that requires grad, expected a constant")
         arrays += (
             _with_four_axes(bias), _in_float32(sinks), _with_four_axes(mask), alibi_slopes, dropout_seed,
@@ -145,13 +145,16 @@ def stacked_attention(
     return framework.run(_StackedAttention, arrays, options)
 
 
+def is_tensor(value: object) -> bool:
+    """Whether `value` is a torch tensor, without importing torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def draw_seed(like: Array) -> Array:
     """A dropout seed from the generator of a torch tensor's device. It is drawn there, so a CUDA graph draws a new one
     on each replay, and activation checkpointing the same one again. None for another library's array."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(like, torch.Tensor):
-        return None
-    return torch.randint(2**63 - 1, (1,), device=like.device)
+    return sys.modules["torch"].randint(2**63 - 1, (1,), device=like.device) if is_tensor(like) else None
 
 
 def _sides(window: Any) -> tuple[bool, int, int]:
@@ -169,14 +172,13 @@ def _sides(window: Any) -> tuple[bool, int, int]:
 
 
 def _with_four_axes(array: Array) -> Array:
-    missing = 4 - getattr(array, "ndim", 4)
+    missing = 4 - array.ndim if is_tensor(array) or hasattr(array, "ndim") else 0
     return array[(*(None,) * missing, ...)] if missing > 0 else array
 
 
 def _in_float32(array: Array) -> Array:
     """A model in 16 bits holds its sinks in them too."""
-    is_narrow_tensor = hasattr(array, "float") and array.is_floating_point() and array.element_size() == 2
-    return array.float() if is_narrow_tensor else array
+    return array.float() if is_tensor(array) and array.is_floating_point() and array.element_size() == 2 else array
 
 
 def _backward(

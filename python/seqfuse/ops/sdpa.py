@@ -10,6 +10,7 @@ from typing import Any
 from seqfuse.frameworks import Array, Arrays, framework_of
 from seqfuse.frameworks.base import wrong_type
 from seqfuse.ops._head_padding import attention_for
+from seqfuse.ops.attention import is_tensor
 
 
 def scaled_dot_product_attention(
@@ -40,7 +41,7 @@ def scaled_dot_product_attention(
         (..., queries, value_size). A query that sees no key gives zeros.
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not hasattr(tensor, "requires_grad"):
+        if not is_tensor(tensor):
             raise wrong_type(tensor, name, "a torch.Tensor")
         framework = framework_of(tensor, name)
         if tensor.ndim < 2:
@@ -115,12 +116,12 @@ def _as_heads_of_one_batch(query: Array, key: Array, value: Array, grouped: bool
 
 def _over_scores(mask: Array, leading: Any, queries: int, keys: int) -> Array:
     """The mask as (batch, heads, queries, keys), with 1 for the axes along which it is broadcast."""
-    if not hasattr(mask, "requires_grad"):
+    if not is_tensor(mask):
         raise wrong_type(mask, "attn_mask", "a torch.Tensor")
     scores = (*leading, queries, keys)
     fits = mask.ndim <= len(scores)
-    for size, full in zip(reversed(mask.shape), reversed(scores), strict=False):
-        fits = fits and (size == 1 or size == full)
+    for axis in range(-mask.ndim, 0):
+        fits = fits and (mask.shape[axis] == 1 or mask.shape[axis] == scores[axis])
     if not fits:
         raise ValueError(f"attn_mask: got shape {tuple(mask.shape)}, expected one that broadcasts to {scores}")
     if len(scores) <= 4:

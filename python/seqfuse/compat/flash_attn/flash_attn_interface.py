@@ -11,7 +11,7 @@ from typing import Any
 from seqfuse.compat._flash import as_batch, attend_to_stack, expect_axes
 from seqfuse.frameworks import Array, Arrays
 from seqfuse.ops._head_padding import attention_for
-from seqfuse.ops.attention import draw_seed
+from seqfuse.ops.attention import draw_seed, is_tensor
 
 
 def flash_attn_func(
@@ -96,7 +96,7 @@ def flash_attn_varlen_func(
     if block_table is None:
         k, v = as_batch(k, "k", cu_seqlens_k), as_batch(v, "v", cu_seqlens_k)
     else:
-        options.update(cu_seqlens_k=None, key_lengths=cu_seqlens_k[1:] - cu_seqlens_k[:-1], page_table=block_table)
+        options.update({"cu_seqlens_k": None, "key_lengths": cu_seqlens_k.diff(), "page_table": block_table})
     results = attention_for(q, v)(q, k, v, return_lse=return_attn_probs, **options)
     return _with_probs(results, q, k, options, max_seqlen_q, max_seqlen_k) if return_attn_probs else results.squeeze(0)
 
@@ -172,9 +172,9 @@ def _options(
     options: dict[str, Any] = {"causal": causal, "scale": scale, "deterministic": deterministic, "softcap": softcap}
     options["window"] = None if window == (-1, -1) else window
     if slopes is not None:
-        options["alibi_slopes"] = slopes.detach() if getattr(slopes, "requires_grad", False) else slopes
+        options["alibi_slopes"] = slopes.detach() if is_tensor(slopes) else slopes
     if dropout:
-        options.update(dropout=dropout, dropout_seed=draw_seed(like))
+        options["dropout"], options["dropout_seed"] = dropout, draw_seed(like)
     return options
 
 
