@@ -31,7 +31,11 @@ HWY_INLINE void differentiate_row(float* scores, float* gradient, int64_t keys, 
 
 // The same for a row whose keys are all here. With few keys, the rounding of lse and of dout . out would outweigh all
 // other errors, so the softmax and the mean gradient are taken afresh. Returns the gradient of the sink.
-float differentiate_whole_row(float* scores, float* gradient, int64_t keys, float sink, float dlse) {
+//
+// An lse that exceeds the row's own by more than rounding covers keys outside this call, as in ring attention. Then the
+// given terms hold.
+float differentiate_whole_row(float* scores, float* gradient, int64_t keys, RowTerms terms, float sink, float dlse) {
+  constexpr float kRounding = 4e-6F;
   const float maximum = row_maximum(scores, keys, std::max(sink, kNoScore));
   Vec sums = zeros();
   Vec dots = zeros();
@@ -41,14 +45,15 @@ float differentiate_whole_row(float* scores, float* gradient, int64_t keys, floa
   });
   const float sink_weight = sink == -kInfinity ? 0 : std::exp(sink - maximum);
   const float sum = std::max(sum_of_lanes(sums) + sink_weight, std::numeric_limits<float>::min());
-  const float mean = sum_of_lanes(dots) / sum;
-  const Vec factor = splat(1 / sum);
+  const bool is_part = terms.lse - maximum - std::log(sum) > kRounding * std::max(std::abs(terms.lse), 1.0F);
+  const float mean = is_part ? terms.mean_gradient + dlse : sum_of_lanes(dots) / sum;
+  const float factor = is_part ? std::exp(maximum - terms.lse) : 1 / sum;
   for (int64_t key = 0; key < keys; key += kLanes) {
-    const Vec weight = load(scores + key) * factor;
+    const Vec weight = load(scores + key) * splat(factor);
     store(weight, scores + key);
     store(weight * (load(gradient + key) - splat(mean) + splat(dlse)), gradient + key);
   }
-  return sink_weight / sum * (dlse - mean);
+  return (is_part ? sink_weight * factor : sink_weight / sum) * (dlse - mean);
 }
 
 // Sums each score in the order of the forward kernel for few rows.
@@ -117,8 +122,9 @@ bool ScoreGradients::find(Range rows, Range keys, float* sink_terms) {
       differentiate_row(weights[row.place], dscores[row.place], keys.size(), terms_[unit_.number_of(row)]);
       continue;
     }
-    const float dsink = differentiate_whole_row(weights[row.place], dscores[row.place], keys.size(), sink_of(p_, row),
-                                                dlse_of(p_, unit_, row));
+    const float dsink =
+        differentiate_whole_row(weights[row.place], dscores[row.place], keys.size(), terms_[unit_.number_of(row)],
+                                sink_of(p_, row), dlse_of(p_, unit_, row));
     if (sink_terms != nullptr) sink_terms[unit_.number_of(row)] = dsink;
   }
   return true;
