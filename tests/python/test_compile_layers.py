@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compile_cases import assert_compiles, copies, observe
+from compile_cases import Dispatched, assert_compiles, copies, observe
 from helpers import assert_same_bits, randn
 from seqfuse import nn
 
@@ -42,7 +42,7 @@ def padding_mask(device, length):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_one_graph_trains_at_every_length(name, device):
-    calls = [(tokens(device, 3, length).requires_grad_(),) for length in (11, 70)]
+    calls = [(tokens(device, 3, length).requires_grad_(),) for length in (70, 131)]
     assert_compiles(LAYERS[name](**where(device)), *calls, compare=assert_close)
 
 
@@ -57,15 +57,24 @@ def test_prefill_and_a_step_compile_and_move_the_cache_on(name, device):
         assert_compiles(generate, (tokens(device, 3, 6), tokens(device, 3), layer.new_cache(3)), compare=assert_close)
 
 
-@pytest.mark.parametrize("name", ["Mamba2", "GatedDeltaNet"])
-def test_a_padding_mask_compiles(name, device):
-    layer, mask = MIXERS[name](**where(device)), padding_mask(device, 7)
-    x = tokens(device, 3, 7).masked_fill(mask[..., None] == 0, torch.nan).requires_grad_()
+@pytest.mark.parametrize("name", MIXERS)
+def test_training_from_a_cache_compiles_with_a_padding_mask(name, device):
+    """The backward pass needs the cache as it was, and never reads the padding."""
+    layer, x = MIXERS[name](**where(device)), tokens(device, 3, 7)
+    options = {} if name == "Mamba" else {"mask": padding_mask(device, 7)}
+    if options:
+        x.masked_fill_(options["mask"][..., None] == 0, torch.nan)
+    cache = layer.new_cache(3)
+    given = x.requires_grad_(), type(cache)(*map(torch.randn_like, cache))
 
     def compare(actual, expected):
-        assert_close(actual.nan_to_num(7), expected.nan_to_num(7))
+        assert torch.equal(actual.isnan(), expected.isnan())
+        assert_close(actual.nan_to_num(), expected.nan_to_num())
 
-    assert_compiles(lambda x, cache: layer(x, cache, mask=mask), (x, layer.new_cache(3)), compare=compare)
+    assert_compiles(lambda x, cache: layer(x, cache, **options), given, compare=compare)
+    with Dispatched() as dispatched:  # only Inductor would drop a plain copy
+        layer(*given, **options)
+    assert sum(each._opname == "snapshot" for each, _ in dispatched.calls) == (4 if "Delta" in name else 2)
 
 
 @pytest.mark.parametrize("name", ["Mamba", "Mamba2"])
@@ -87,8 +96,8 @@ def test_recompute_saves_memory_under_a_compiler_too(name):
 
 
 def test_inductor_runs_the_operators_on_the_cpu():
-    layer = nn.RMSNorm(WIDTH)
-    assert_compiles(layer, (tokens("cpu", 5).requires_grad_(),), backend="inductor")
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # or it runs a C++ compiler to find out
+        assert_compiles(nn.RMSNorm(WIDTH), (tokens("cpu", 5).requires_grad_(),), backend="inductor")
 
 
 @pytest.mark.parametrize("name", MIXERS)

@@ -76,7 +76,7 @@ class _Registration:
 
     def backward(self, framework: Framework, saved: Arrays, gradients: Arrays, wanted: Any, *options: Any) -> Any:
         results = self.operator.backward(framework, tuple(saved), tuple(gradients), options, tuple(wanted))
-        like = next(each for each in saved if each is not None)
+        like = next(each for each in (*saved, *gradients) if each is not None)
         return _pack((*results, *[None] * (self.count - len(results))), like)
 
     # Autograd, above the kernels.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.frameworks.torch import FRAMEWORK
+from seqfuse.ops._states import Snapshot
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 
 Activation = Literal["silu"] | None
@@ -34,6 +35,16 @@ def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
 def is_step(tokens: Tensor, cu_seqlens: Tensor | None) -> bool:
     """Whether a call that continues from a cache can run on the decode kernels."""
     return tokens.shape[1] == 1 and cu_seqlens is None and not torch.is_grad_enabled()
+
+
+def snapshot(state: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cache's state in `dtype`, as a copy if a backward pass may read it after the cache has moved on."""
+    if not torch.is_grad_enabled():
+        return state.to(dtype)
+    if not FRAMEWORK.is_traced(state):
+        return state.to(dtype, copy=True)
+    copy: Tensor = FRAMEWORK.run(Snapshot, (state.to(dtype),), ())[0]
+    return copy
 
 
 def without_padding(mix: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, mask: Tensor) -> Tensor:
@@ -80,8 +91,7 @@ def convolve(
         conv.weight.squeeze(1),
         conv.bias,
         activation=activation,
-        # A copy, since the backward pass reads it after a cache has moved on.
-        initial_state=None if state is None else state[..., 1:].to(x.dtype, copy=True),
+        initial_state=None if state is None else snapshot(state[..., 1:], x.dtype),
         cu_seqlens=cu_seqlens,
         seq_idx=seq_idx,
     )

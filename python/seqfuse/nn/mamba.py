@@ -10,6 +10,7 @@ from torch.nn import functional
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.nn._checks import expect_size, expect_state, expect_tokens
 from seqfuse.nn._mamba_inner import Options, Selection, Weights, mamba_inner, project
+from seqfuse.nn._sequences import snapshot
 from seqfuse.nn._steps import expect_step_range, init_step_bias
 from seqfuse.nn.norm import Device
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
@@ -123,9 +124,7 @@ class MambaBase(nn.Module):
         past = state = None
         if cache is not None:
             self._expect_cache(cache, x.shape[0])
-            # Copies, since the backward pass reads them after the cache has moved on.
-            past = cache.conv_state[..., 1:].to(x.dtype, copy=True)
-            state = cache.ssm_state.to(torch.float32, copy=True)
+            past, state = snapshot(cache.conv_state[..., 1:], x.dtype), snapshot(cache.ssm_state, torch.float32)
         u = causal_conv1d(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, activation="silu", initial_state=past)
         delta, B, C = (each.transpose(1, 2) for each in self._select(u.transpose(1, 2)))
         y, state = selective_scan(

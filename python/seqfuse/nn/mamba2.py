@@ -117,8 +117,7 @@ class Mamba2Base(nn.Module):
         mlp, z, xBC, dt = projected.split(self._sizes.parts, dim=-1)
         conv_state = state = None
         if cache is not None and seq_idx is None:
-            # A copy, since the backward pass reads it after the cache has moved on.
-            conv_state, state = cache.conv_state, cache.ssm_state.to(torch.float32, copy=torch.is_grad_enabled())
+            conv_state, state = cache.conv_state, sequences.snapshot(cache.ssm_state, torch.float32)
         convolved = sequences.convolve(xBC, self.conv1d, conv_state, cu_seqlens, seq_idx=seq_idx)
         y, state = scan(convolved, z, dt, weights, options, (state, cu_seqlens, seq_idx), cache is not None)
         if cache is not None:

@@ -1,6 +1,8 @@
-"""The states of the operators that keep a matrix for each head."""
+"""The states of the recurrent operators."""
 
-from seqfuse.frameworks import Array, Framework
+from typing import Any
+
+from seqfuse.frameworks import Array, Arrays, Framework, Operator
 
 
 def empty_state(framework: Framework, values: Array, keys: Array, cu_seqlens: Array, values_first: bool) -> Array:
@@ -20,3 +22,23 @@ def empty_checkpoints(framework: Framework, values: Array, keys: Array) -> Array
     batch, length, heads, value_size = values.shape
     states = 0 if values.is_cuda else batch * (max(length - 1, 0) // 128)
     return framework.checkpoints(values, states * heads * keys.shape[3] * value_size)
+
+
+class Snapshot(Operator):
+    """A copy that a compiler has to make. Inductor drops a plain copy of a cache, keeps the cache itself for the
+    backward pass, and then overwrites it."""
+
+    name = "snapshot"
+    arrays = "Tensor state"
+
+    @staticmethod
+    def forward(framework: Framework, arrays: Arrays, options: tuple[()], training: bool) -> Arrays:
+        return (framework.copy(arrays[0]),)
+
+    @classmethod
+    def saved(cls, arrays: Arrays, results: Arrays) -> Arrays:
+        return ()
+
+    @staticmethod
+    def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: tuple[()], wanted: Any) -> Arrays:
+        return (framework.copy(gradients[0]),)
