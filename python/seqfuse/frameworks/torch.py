@@ -32,13 +32,13 @@ _any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_tensor_require
 _empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
+_gpu_count = functools.cache(torch.cuda.device_count)
+
+
 def _allocates_directly(like: Tensor) -> bool:
     if type(like) is not Tensor or not like.is_cuda or _empty_on_current_gpu is None:
         return False
     return _gpu_count() == 1 or like.get_device() == torch._C._cuda_getDevice()
-
-
-_gpu_count = functools.cache(torch.cuda.device_count)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,14 +113,14 @@ class Torch(Framework):
         return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or array.__torch_dispatch__ is not _NO_DISPATCH
 
     def run(self, operator: type[Operator], arrays: Arrays, options: tuple[Any, ...]) -> Arrays:
-        if self.is_traced(arrays[0]):
+        if operator.arrays and self.is_traced(arrays[0]):
             return torch_library.call(operator, arrays, options)
         if (is_grad_enabled() and _any_requires_grad(*arrays)) or forward_ad._current_level >= 0:
             if _are_functorch_transforms_active():
                 raise NotImplementedError(
                     f"{operator.name}: torch.func transforms are not supported; use torch.autograd"
                 )
-            return _under_autograd(operator)(options, *arrays)
+            return _under_autograd(operator)(options, *arrays)  # type: ignore[arg-type]
         return operator.forward(self, arrays, options, False)
 
     def needs_grad(self, *arrays: Array) -> bool:

@@ -151,6 +151,21 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def attention_gradients(
+    framework: Framework,
+    saved: Arrays,
+    gradients: Arrays,
+    causal: bool,
+    scale: float | None,
+    softcap: float,
+    deterministic: bool,
+) -> Arrays:
+    """(dq, dk, dv) from (q, k, v, out, lse) and (dout, dlse). If out and lse are those of a softmax over further keys
+    too, these are the shares of the keys that are given."""
+    options = (0, causal, scale is not None, scale, False, *_NO_WINDOW, 0, softcap, 0.0, 0, False, deterministic, True)
+    return _Attention.backward(framework, saved, gradients, options, (True,) * 3)
+
+
 def draw_seed(like: Array) -> Array:
     """A dropout seed from the generator of a torch tensor's device. It is drawn there, so a CUDA graph draws a new one
     on each replay, and activation checkpointing the same one again. None for another library's array."""

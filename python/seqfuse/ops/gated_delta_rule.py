@@ -116,7 +116,7 @@ def options_for(scale: float | None, normalize_qk: bool, beta_activation: object
 
 def chunked(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """gated_delta_rule without autocast. Returns (out, the final state or None)."""
-    return framework.run(_GatedDeltaRule, inputs, (*options, with_final_state))
+    return framework.run(GatedDeltaRule, inputs, (*options, with_final_state))
 
 
 def recurrent(
@@ -137,7 +137,7 @@ def _empty_results(framework: Framework, arrays: Arrays, options: Any) -> tuple[
     return out, empty_state(framework, out, q, arrays[8], options[4]) if options[5] else None
 
 
-class _GatedDeltaRule(Operator):
+class GatedDeltaRule(Operator):
     name = "gated_delta_rule"
     arrays = (
         "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? beta, Tensor? A_log, Tensor? dt_bias, "
@@ -181,8 +181,8 @@ class _GatedDeltaRule(Operator):
 class _Step(Operator):
     name = "gated_delta_rule_step"
     # `state` is the initial state and the final one, for an update in place.
-    arrays = _GatedDeltaRule.arrays + ", Tensor? state_indices, Tensor? gk, Tensor? gv, Tensor(a!)? state"
-    options = _GatedDeltaRule.options
+    arrays = GatedDeltaRule.arrays + ", Tensor? state_indices, Tensor? gk, Tensor? gv, Tensor(a!)? state"
+    options = GatedDeltaRule.options
     outputs = 2
     no_gradient = "gated_delta_rule_step has no gradient; gated_delta_rule with an initial_state has"
 

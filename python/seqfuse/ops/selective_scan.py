@@ -48,18 +48,20 @@ def selective_scan(
         An array with u's shape, dtype and memory order; with return_final_state, (that array, the final state).
     """
     framework = framework_of(u, "u")
-    u, delta, z, cast_B, cast_C = framework.autocast(u, delta, z, B, C)
-    if cast_B is not B and B.ndim > 2:  # a constant one is a weight, and stays in A's dtype
-        B = cast_B
-    if cast_C is not C and C.ndim > 2:
-        C = cast_C
+    u, delta, B, C, z = autocast(framework, u, delta, B, C, z)
     inputs = (u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens)
     return differentiable_scan(framework, inputs, (delta_softplus, reverse), return_final_state)
 
 
+def autocast(framework: Framework, u: Array, delta: Array, B: Array, C: Array, z: Array) -> Arrays:
+    """A constant B or C is a weight, and stays in A's dtype."""
+    u, delta, z, cast_B, cast_C = framework.autocast(u, delta, z, B, C)
+    return u, delta, B if cast_B is B or B.ndim <= 2 else cast_B, C if cast_C is C or C.ndim <= 2 else cast_C, z
+
+
 def differentiable_scan(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """selective_scan without autocast."""
-    results = framework.run(_SelectiveScan, inputs, (*options, with_final_state))
+    results = framework.run(SelectiveScan, inputs, (*options, with_final_state))
     return results if with_final_state else results[0]
 
 
@@ -133,7 +135,7 @@ def _checkpoint_elements(u: Array, A: Array) -> int:
     return math.prod((batch, max(length - 1, 0) // interval, *A.shape, parts))
 
 
-class _SelectiveScan(Operator):
+class SelectiveScan(Operator):
     name = "selective_scan"
     arrays = (
         "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? delta_bias, "

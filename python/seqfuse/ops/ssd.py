@@ -71,7 +71,7 @@ def options_for(dt_softplus: bool, dt_limit: tuple[float, float] | None) -> Opti
 
 def differentiable_ssd(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """ssd without autocast. Returns (out, the final state or None)."""
-    return framework.run(_Ssd, inputs, (*options, with_final_state))
+    return framework.run(Ssd, inputs, (*options, with_final_state))
 
 
 def ssd_forward(
@@ -117,7 +117,7 @@ def ssd_backward(
     return gradients
 
 
-class _Ssd(Operator):
+class Ssd(Operator):
     name = "ssd"
     arrays = (
         "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, "
