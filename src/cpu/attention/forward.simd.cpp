@@ -58,8 +58,7 @@ class RowBlock {
   void attend_strip(Range rows, Range keys, int64_t column) {
     const RunningSoftmax state = state_.from(rows.begin - rows_.begin);
     multiply_in_runs(plain(q_.from(rows.begin - rows_.begin)), k_transposed_.from(0, column), scores_,
-                     {.rows = rows.size(), .columns = keys.size(), .depth = p_.head_size},
-                     unit_.sequence().score_run());
+                     {.rows = rows.size(), .columns = keys.size(), .depth = p_.head_size}, score_run(unit_.sequence()));
     finish_scores(unit_, rows, keys, scores_);
     advance_softmax<kStripRows>(scores_, rows.size(), keys.size(), state, p_.value_size);
     if (p_.dropout_share > 0) apply_dropout(unit_, rows, keys, scores_);

@@ -94,7 +94,7 @@ void ScoreGradients::find_products(Range rows, Range keys) {
   unit_.load_rows(p_.dout, rows, dout);
 
   const int64_t column = keys.begin - block_.begin;
-  const int64_t run = unit_.sequence().score_run();
+  const int64_t run = score_run(unit_.sequence());
   if (streamed) {
     score_as_streamed(q, rows.size(), k.from(column), keys.size(), p_.head_size, weights);
   } else {

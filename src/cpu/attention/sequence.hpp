@@ -59,14 +59,6 @@ struct AttentionSequence {
   Range keys_of(Range some) const { return {band.key_begin(some.begin), band.key_end(some.end - 1)}; }
   Range queries_of(Range some) const { return {band.query_begin(some.begin), band.query_end(some.end - 1)}; }
 
-  // The channels of a score that are summed at a time, in both passes. One long sum rounds more than float32 results
-  // can hide. With few queries or keys there is no averaging over them either, and the time goes into copies.
-  int64_t score_run() const {
-    constexpr int64_t kFew = 32;
-    if (call.p.q.dtype != DType::kFloat32) return kMaxAttentionHeadSize;
-    return std::min(queries.length, keys.length) < kFew ? 16 : 128;
-  }
-
   // Calls visit(span, place) for each run of these keys that lies in one batch item of k; place counts from the first.
   template <class Visit>
   void for_each_page(Range some, const Visit& visit) const {
