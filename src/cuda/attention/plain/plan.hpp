@@ -1,22 +1,23 @@
+// Attention in float32 arithmetic without tensor cores, for any dtype, size and strides.
 #pragma once
 
-#include "core/error.hpp"
 #include "core/plan.hpp"
+#include "cuda/attention/plain/params.hpp"
 #include "cuda/driver/device.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace sf::cuda::attention::plain {
 
 struct ForwardPlan : Plan {};
-inline ForwardPlan plan(const AttentionForward&, const Device&) {
-  unsupported("q", "got a call for the plain kernels, which this build lacks");
-}
-inline void launch(const AttentionForward&, const ForwardPlan&, const Device&, const Resources&) {}
 
-struct BackwardPlan : Plan {};
-inline BackwardPlan plan(const AttentionBackward&, const Device&) {
-  unsupported("q", "got a call for the plain kernels, which this build lacks");
-}
-inline void launch(const AttentionBackward&, const BackwardPlan&, const Device&, const Resources&) {}
+struct BackwardPlan : Plan {
+  Scratch<RowTerms> terms;
+};
+
+ForwardPlan plan(const AttentionForward& p, const Device& device);
+void launch(const AttentionForward& p, const ForwardPlan& chosen, const Device& device, const Resources& resources);
+
+BackwardPlan plan(const AttentionBackward& p, const Device& device);
+void launch(const AttentionBackward& p, const BackwardPlan& chosen, const Device& device, const Resources& resources);
 
 }  // namespace sf::cuda::attention::plain
