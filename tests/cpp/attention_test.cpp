@@ -2,12 +2,10 @@
 #include <sys/mman.h>
 
 #include <cmath>
-#include <functional>
 #include <random>
 #include <seqfuse/seqfuse.hpp>
 
-#include "attention_reference.hpp"
-#include "core/text.hpp"
+#include "attention_call.hpp"
 #include "support/cpu.hpp"
 #include "support/host_tensor.hpp"
 
@@ -16,98 +14,12 @@ namespace {
 
 using testing::Each;
 using testing::EndsWith;
-using testing::HasSubstr;
-
-using Sizes = std::vector<int64_t>;
-using StridesOf = std::function<Sizes(const Sizes& shape)>;
-
-Sizes row_major(const Sizes& /*shape*/) { return {}; }
-
-// The tensors of one forward and backward call.
-struct Call {
-  explicit Call(const AttentionShape& s, DType dtype = DType::kFloat32, const StridesOf& strides = row_major)
-      : shape(s),
-        scale(1 / std::sqrt(static_cast<double>(s.head_size))),
-        q(make(dtype, s.queries, s.heads, strides)),
-        out(make(dtype, s.queries, s.heads, strides)),
-        dout(make(dtype, s.queries, s.heads, strides)),
-        dq(make(dtype, s.queries, s.heads, strides)),
-        k(make(dtype, s.keys, s.kv_heads, strides)),
-        v(make(dtype, s.keys, s.kv_heads, strides)),
-        dk(make(dtype, s.keys, s.kv_heads, strides)),
-        dv(make(dtype, s.keys, s.kv_heads, strides)),
-        lse(DType::kFloat32, {s.batch, s.heads, s.queries}) {
-    unsigned seed = 0;
-    for (HostTensor* input : {&q, &k, &v, &dout}) input->fill_normal(++seed);
-  }
-
-  HostTensor make(DType dtype, int64_t length, int64_t heads, const StridesOf& strides) const {
-    const Sizes sizes = {shape.batch, length, heads, shape.head_size};
-    return {dtype, sizes, strides(sizes)};
-  }
-
-  sf_attention_forward_args forward() const {
-    return {.q = q, .k = k, .v = v, .out = out, .lse = lse, .causal = shape.causal, .has_scale = 1, .scale = scale};
-  }
-
-  sf_attention_backward_args backward() const {
-    sf_attention_backward_args args{.q = q, .k = k, .v = v, .out = out, .lse = lse, .dout = dout};
-    args.dq = dq;
-    args.dk = dk;
-    args.dv = dv;
-    args.causal = shape.causal;
-    args.has_scale = 1;
-    args.scale = scale;
-    return args;
-  }
-
-  void run_both(int64_t threads = 3) {
-    for (HostTensor* output : {&out, &lse, &dq, &dk, &dv}) output->fill(std::nan(""));
-    forward_kernel = run(seqfuse::attention_forward, forward(), threads).kernel;
-    backward_kernel = run(seqfuse::attention_backward, backward(), threads).kernel;
-  }
-
-  std::vector<std::vector<double>> results() const {
-    return {out.values(), lse.values(), dq.values(), dk.values(), dv.values()};
-  }
-
-  AttentionShape shape;
-  double scale;
-  HostTensor q, out, dout, dq, k, v, dk, dv, lse;
-  std::string forward_kernel, backward_kernel;
-};
-
-// Every dtype is held to float32 arithmetic, plus one rounding of the result.
-void expect_right(const char* name, const HostTensor& actual, const std::vector<double>& expected,
-                  const std::vector<double>& slack = {}) {
-  double largest = 1;
-  for (const double value : expected) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
-  EXPECT_TRUE(is_close(actual, expected, 1e-5 * largest, slack)) << name;
-}
-
-void check(Call& call) {
-  const AttentionShape& s = call.shape;
-  SCOPED_TRACE(concat(call.q.dtype(), " batch ", s.batch, " queries ", s.queries, " keys ", s.keys, " heads ", s.heads,
-                      "/", s.kv_heads, " size ", s.head_size, s.causal ? " causal" : ""));
-  AttentionReference expected{s, call.scale, call.q.values(), call.k.values(), call.v.values(), call.dout.values()};
-  for_each_isa([&] {
-    call.run_both();
-    EXPECT_THAT(call.forward_kernel, HasSubstr(cpu::isa_name(cpu::active_isa())));
-    if (expected.lse.empty() || call.q.dtype() != DType::kFloat32) expected.compute(call.out.values());
-    expect_right("out", call.out, expected.out);
-    expect_right("lse", call.lse, expected.lse);
-    if (call.q.dtype() == DType::kFloat32) expected.dq_slack = expected.dk_slack = {};
-    expect_right("dq", call.dq, expected.dq, expected.dq_slack);
-    expect_right("dk", call.dk, expected.dk, expected.dk_slack);
-    expect_right("dv", call.dv, expected.dv);
-  });
-}
 
 void check_both_masks(AttentionShape shape, DType dtype = DType::kFloat32, const StridesOf& strides = row_major) {
   for (const bool causal : {false, true}) {
     shape.causal = causal;
-    Call call(shape, dtype, strides);
-    check(call);
+    AttentionTensors call(shape, dtype, strides);
+    call.check();
   }
 }
 
@@ -128,7 +40,7 @@ TEST(Attention, TakesEmptyAndTinyLengths) {
 }
 
 TEST(Attention, TakesQueriesAroundEveryTileSize) {
-  for (const int64_t queries : around({4, 6, 12, 24, 48, 96, 192, 384, 528})) {
+  for (const int64_t queries : around({4, 6, 12, 16, 24, 48, 96, 192, 384, 528})) {
     check_both_masks({.queries = queries, .keys = 70, .heads = 3, .kv_heads = 3});
   }
 }
@@ -149,8 +61,9 @@ TEST(Attention, TakesEqualLengthsAroundTheKeyBlocksOfEveryHeadSize) {
 
 TEST(Attention, TakesEveryHeadSize) {
   for (int64_t size = 1; size <= 256; ++size) {
-    Call call({.queries = 7, .keys = 9, .head_size = size, .causal = true}, kFloatDTypes[size % 3]);
-    check(call);
+    AttentionTensors call({.queries = size % 5 < 3 ? 3 : 17, .keys = 9, .head_size = size, .causal = true},
+                          kFloatDTypes[size % 3]);
+    call.check();
   }
 }
 
@@ -167,27 +80,27 @@ TEST(Attention, TakesGroupsLargerThanARowBlock) { check_both_masks({.queries = 3
 
 TEST(Attention, TakesMoreThan65535ItemsOrHeads) {
   for (const AttentionShape& shape : {AttentionShape{65537, 1, 2, 1, 1, 1}, AttentionShape{1, 1, 2, 65537, 65537, 1}}) {
-    Call call(shape);
-    check(call);
+    AttentionTensors call(shape);
+    call.check();
   }
 }
 
 TEST(Attention, SplitsTheLongSideOfALoneHead) {
   for (const DType dtype : kFloatDTypes) {
     for (const bool causal : {false, true}) {
-      Call decode({.queries = 2, .keys = 2100, .heads = 2, .head_size = 15, .causal = causal}, dtype);
-      check(decode);
+      AttentionTensors decode({.queries = 2, .keys = 2100, .heads = 2, .head_size = 15, .causal = causal}, dtype);
+      decode.check();
       EXPECT_THAT(decode.forward_kernel, EndsWith("_split"));
-      Call cross({.queries = 700, .keys = 300, .head_size = 5, .causal = causal}, dtype);
-      check(cross);
+      AttentionTensors cross({.queries = 700, .keys = 300, .head_size = 5, .causal = causal}, dtype);
+      cross.check();
       EXPECT_THAT(cross.backward_kernel, EndsWith("_split"));
     }
   }
 }
 
 TEST(Attention, MergesSplitsThatARowDoesNotSee) {
-  Call call({.queries = 1100, .keys = 1030, .head_size = 3, .causal = true});
-  check(call);
+  AttentionTensors call({.queries = 1100, .keys = 1030, .head_size = 3, .causal = true});
+  call.check();
   EXPECT_THAT(call.forward_kernel, EndsWith("_split"));
 }
 
@@ -213,11 +126,11 @@ TEST(Attention, ReadsBroadcastInputs) {
       strides[axis] = 0;
       return strides;
     };
-    Call call({2, 9, 33, 4, 2, 16}, DType::kBFloat16);
-    Call donor(call.shape, DType::kBFloat16, broadcast);
+    AttentionTensors call({2, 9, 33, 4, 2, 16}, DType::kBFloat16);
+    AttentionTensors donor(call.shape, DType::kBFloat16, broadcast);
     call.k = std::move(donor.k);
     call.dout = std::move(donor.dout);
-    check(call);
+    call.check();
   }
 }
 
@@ -226,7 +139,7 @@ TEST(Attention, FollowsStridesPast32Bits) {
   constexpr size_t kBytes = (kStride + 4096) * sizeof(uint16_t);
   void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   ASSERT_NE(memory, MAP_FAILED);
-  Call call({2, 2, 2, 2, 2, 8}, DType::kBFloat16);
+  AttentionTensors call({2, 2, 2, 2, 2, 8}, DType::kBFloat16);
   for (size_t axis = 0; axis < 3; ++axis) {
     Sizes strides = {32, 16, 8, 1};
     strides[axis] = kStride;
@@ -244,7 +157,7 @@ TEST(Attention, FollowsStridesPast32Bits) {
 TEST(Attention, GivesTheSameBitsOnAnyNumberOfThreads) {
   const AttentionShape shapes[] = {{1, 400, 530, 1, 1, 8, true}, {7, 30, 300, 6, 3, 8, true}, {1, 1, 3000, 4, 1, 24}};
   for (const AttentionShape& shape : shapes) {
-    Call call(shape);
+    AttentionTensors call(shape);
     for_each_isa([&] {
       call.run_both(1);
       const auto alone = call.results();
@@ -257,21 +170,20 @@ TEST(Attention, GivesTheSameBitsOnAnyNumberOfThreads) {
 }
 
 TEST(Attention, GivesALoneKeyAllTheWeight) {
-  Call call({.queries = 1, .keys = 1, .head_size = 16}, DType::kFloat16);
+  AttentionTensors call({.queries = 1, .keys = 1, .head_size = 16}, DType::kFloat16);
   call.q.fill(3);
   call.k.fill(-3);
   call.dout.fill(1);
-  check(call);
+  call.check();
   EXPECT_EQ(call.out.values(), call.v.values());
   EXPECT_EQ(call.dv.values(), call.dout.values());
 }
 
 TEST(Attention, PicksOneKeyExactlyWhenScoresAreHuge) {
-  for (const double scale : {1e9, 1e30}) {
-    Call call({.queries = 20, .keys = 300, .causal = true});
+  for (const auto& [scale, queries] : {std::pair{1e9, 20}, {1e30, 20}, {1e9, 3}}) {
+    AttentionTensors call({.queries = queries, .keys = 300, .causal = true});
     call.scale = scale;
-    AttentionReference expected{call.shape,      scale,           call.q.values(),
-                                call.k.values(), call.v.values(), call.dout.values()};
+    AttentionReference expected = call.reference();
     for_each_isa([&] {
       call.run_both();
       expected.compute(call.out.values());
@@ -283,13 +195,13 @@ TEST(Attention, PicksOneKeyExactlyWhenScoresAreHuge) {
 }
 
 TEST(Attention, AveragesValuesAtScaleZero) {
-  Call call({.queries = 40, .keys = 30, .causal = true});
+  AttentionTensors call({.queries = 40, .keys = 30, .causal = true});
   call.scale = 0;
-  check(call);
+  call.check();
 }
 
 TEST(Attention, SpreadsANanKeyToJustTheRowsThatSeeIt) {
-  Call call({.queries = 20, .keys = 20, .head_size = 1, .causal = true});
+  AttentionTensors call({.queries = 20, .keys = 20, .head_size = 1, .causal = true});
   std::vector<double> keys = call.k.values();
   keys[13] = std::nan("");
   call.k.assign(keys);

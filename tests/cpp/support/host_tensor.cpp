@@ -23,6 +23,7 @@ struct Format {
 Format format_of(DType dtype) { return dtype == DType::kFloat16 ? Format{10, 15} : Format{7, 127}; }
 
 DLDataType to_dlpack(DType dtype) {
+  if (dtype == DType::kBool) return {6, 8, 1};  // kDLBool, which older DLPack headers lack
   const bool is_integer = dtype == DType::kInt32 || dtype == DType::kInt64;
   const DLDataTypeCode code = is_integer ? kDLInt : dtype == DType::kBFloat16 ? kDLBfloat : kDLFloat;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
@@ -42,6 +43,7 @@ void write_as(T value, std::byte* address) {
 
 double read(DType dtype, const std::byte* address) {
   if (dtype == DType::kFloat32) return read_as<float>(address);
+  if (dtype == DType::kBool) return read_as<uint8_t>(address);
   if (dtype == DType::kInt32) return read_as<int32_t>(address);
   if (dtype == DType::kInt64) return static_cast<double>(read_as<int64_t>(address));
   return decode(dtype, read_as<uint16_t>(address));
@@ -49,6 +51,7 @@ double read(DType dtype, const std::byte* address) {
 
 void write(DType dtype, double value, std::byte* address) {
   if (dtype == DType::kFloat32) return write_as(static_cast<float>(value), address);
+  if (dtype == DType::kBool) return write_as(static_cast<uint8_t>(value), address);
   if (dtype == DType::kInt32) return write_as(static_cast<int32_t>(value), address);
   if (dtype == DType::kInt64) return write_as(static_cast<int64_t>(value), address);
   write_as(encode(dtype, value), address);

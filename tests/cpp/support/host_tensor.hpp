@@ -35,6 +35,7 @@ class HostTensor {
   operator const DLTensor*() const { return &tensor_; }  // NOLINT(google-explicit-constructor)
 
   DType dtype() const { return dtype_; }
+  const std::vector<int64_t>& shape() const { return shape_; }
   int64_t elements() const { return std::ssize(offsets_); }
 
   std::vector<double> values() const;
