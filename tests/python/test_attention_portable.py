@@ -14,9 +14,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison", "portable_path"
 VARIANTS = {
     "d64": {"head_size": 64},
     "d64_options": {"head_size": 64, "slopes": "heads"},
+    "d96": {"head_size": 96},
     "d128": {"head_size": 128},
     "d128_options": {"head_size": 128, "slopes": "heads"},
-    "d256_options": {"head_size": 256},
+    "d256": {"head_size": 256},
+    "d256_options": {"head_size": 256, "slopes": "heads"},
 }
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_size = pytest.mark.parametrize("head_size", [64, 128, 256])
@@ -50,8 +52,12 @@ def test_lengths_around_the_tiles(variant, dtype):
 @pytest.mark.parametrize(
     ("variant", "sizes"),
     [
-        ("d64", [(8, 64), (32, 32), (40, 8)]),
-        ("d128", [(72, 72), (96, 104), (104, 96), (16, 128)]),
+        ("d64", [(40, 56)]),
+        ("d64_options", [(8, 64), (32, 32), (40, 8)]),
+        ("d96", [(72, 88)]),
+        ("d128", [(120, 104)]),
+        ("d128_options", [(96, 104), (104, 96), (16, 128), (72, 64)]),
+        ("d256", [(232, 248)]),
         ("d256_options", [(136, 136), (160, 168), (192, 128), (232, 224), (24, 256)]),
     ],
 )
@@ -85,6 +91,30 @@ def test_a_fixed_order_with_more_blocks_than_run_at_once(head_size):
     case = Case(300, 1100, head_size, device="cuda", sequences=1, heads=heads, kv_heads=heads, deterministic=True)
     arguments = case.but(mask="1hqk", blocks=True).arguments()
     assert_same_bits(run(arguments)["dq"], check(arguments)["dq"])
+
+
+@each_size
+@pytest.mark.parametrize("deterministic", [False, True], ids=["free", "fixed"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"queries": 900, "keys": 900, "heads": 6, "causal": True},
+        {"queries": 5000, "keys": 77, "heads": 1, "value_size": 40},
+        {"queries": 2500, "keys": 2500, "heads": 2, "sequences": 1, "window": 900},
+        {
+            "queries": 1300,
+            "keys": 300,
+            "heads": 7,
+            "sequences": 4,
+            "packed": "qk",
+            "limits": "key_starts",
+            "dropout": 0.1,
+        },
+    ],
+    ids=["heads", "queries", "window", "packed"],
+)
+def test_blocks_that_share_a_tile_of_keys(head_size, deterministic, options):
+    Case(head_size=head_size, device="cuda", kv_heads=1, deterministic=deterministic, **options).check()
 
 
 @each_size

@@ -8,234 +8,183 @@
 //     second team    dQ of the step before        dP = V dO^T     dS = P (dP - delta)     dK += dS Q
 //
 // P goes from each warp to its partner through the exchange, and dS takes its place there for the next step's dQ.
+#include <utility>
+
 #include "cuda/attention/portable/dq.cuh"
+#include "cuda/attention/portable/exchange.cuh"
 #include "cuda/attention/portable/scores.cuh"
 #include "cuda/attention/portable/softmax.cuh"
 
 namespace sf::cuda::attention::portable {
 
+// It lies in shared memory, so that it takes no registers between its uses.
+struct BackwardContext {
+  Work work;
+  Sequence sequence;
+  int kv_head;
+  int first_head;
+  int first_key;      // counted from the sequence's first used one, and so maybe negative
+  Range keys;         // of the tile, that some query sees; the others may hold anything, and load as zeros
+  Range steps;        // step s is block s / heads of the queries, for head first_head + s % heads
+  int first_dq_tile;  // the sequence's, in head 0
+};
+
 // What the first team tells the second about a step.
 template <int kQueries>
 struct alignas(16) Note {
-  int32_t dq_tile;  // -1: there are no more steps
-  uint32_t turn;
+  int32_t step;  // -1: there are no more
+  int32_t dq_tile;
   int32_t queries;  // that are left of the sequence
   uint16_t* dbias;  // at the step's first query and the tile's first key
   alignas(16) float lse[kQueries];
   float delta[kQueries];
 };
 
-// A (keys x queries) tile of P or dS, as a run of 16 x 16 blocks in the order of the registers.
-template <HalfWidth T, int kRows, int kQueries>
-struct Exchange {
-  static constexpr int kBlockBytes = 16 * 16 * kElementBytes;
-
-  std::byte* data;
-
-  __device__ __forceinline__ Exchange of_warp(int warp) const { return {data + offset(warp * kRows / 16, 0)}; }
-
-  __device__ __forceinline__ void write(PackedTile<T, kRows, kQueries>& tile) const {
-    tile.for_each_block([&](const uint32_t(&pairs)[4], int strip, int step) {
-      auto* words = reinterpret_cast<uint32_t*>(data + offset(strip, step)) + ptx::lane();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) words[32 * i] = pairs[i];
-    });
-  }
-
-  __device__ __forceinline__ void read(PackedTile<T, kRows, kQueries>& tile) const {
-    tile.for_each_block([&](uint32_t(&pairs)[4], int strip, int step) {
-      ptx::load_matrices<false>(pairs, ptx::shared_address(data) + 16 * ptx::lane() + offset(strip, step));
-    });
-  }
-
-  // As a left operand whose rows are the queries from `first`.
-  struct Transposed {
-    uint32_t address;
-
-    __device__ __forceinline__ void load(uint32_t (&pairs)[4], int strip, int step) const {
-      ptx::load_matrices<true>(pairs, address + offset(step, strip));
-    }
-  };
-
-  __device__ __forceinline__ Transposed transposed(int first) const {
-    const int matrix = ptx::lane() / 8 % 2 * 2 + ptx::lane() / 16;
-    return {ptx::shared_address(data) + offset(0, first / 16) + 16 * (8 * matrix + ptx::lane() % 8)};
-  }
-
-  static __device__ __forceinline__ constexpr int offset(int keys, int queries) {
-    return (keys * (kQueries / 16) + queries) * kBlockBytes;
-  }
-};
-
 template <HalfWidth T, BackwardConfig kConfig>
 class Backward {
  public:
-  __device__ __forceinline__ Backward(const BackwardParams& params, const Work& work)
-      : params_(params),
-        scoring_(params.scoring),
-        work_(work),
-        sequence_(scoring_, work.sequence),
-        warp_(ptx::uniform(ptx::warp_in_group())) {
-    first_key_ = side().slot(work.sequence).first + work.first - sequence_.keys.first;
-    const Sight<false> from_queries{sequence_.band(scoring_)};
-    keys_ = from_queries.of_any(from_queries.rows()) & Range{first_key_, first_key_ + kKeys};
-    const Range queries = sight().of_any(keys_);
-    blocks_ = queries.empty() ? Range{} : Range{queries.begin / kQueries, ceil_div(queries.end, kQueries)};
+  static __device__ __forceinline__ void run(const BackwardParams& params) {
+    const Sequences<int>& sequences = params.scoring.sequences;
+    const Work work = params.tiling.locate(sequences.keys, sequences.count, Turns::ticket(params.turns));
+    for_each_spare_row(sequences.keys, sequences.count, kKeys, work.place, [&](int64_t row) {
+      clear_row(params.dk, row, work.head, params.k.columns);
+      clear_row(params.dv, row, work.head, params.v.columns);
+    });
+    if (work.first < 0) return Turns(params, work).pass(0);
+
+    const Backward block(params);
+    if (threadIdx.x == 0) context() = block.survey(work);
+    __syncthreads();
+    if (ptx::warpgroup() == 0) {
+      block.weigh();
+    } else {
+      block.differentiate();
+    }
+  }
+
+ private:
+  static constexpr int kQueries = kConfig.queries;
+  static constexpr int kKeys = kConfig.keys;
+  static constexpr int kWidth = kConfig.width();
+  static constexpr int kRows = kKeys / kTeamWarps;
+  static constexpr bool kOptions = kConfig.options;
+  static constexpr int kBlockBarrier = 1;
+  static constexpr int kPairBarrier = 2;  // and the next three
+  static_assert(kConfig.shared_bytes() <= kSharedBudget && sizeof(BackwardContext) <= kContextBytes);
+  static_assert(kConfig.notes_at() + 2 * sizeof(Note<kQueries>) == kConfig.shared_bytes());
+  static_assert(kKeys * kConfig.held_v * kElementBytes <= kConfig.stage_bytes());
+
+  using Scores = WarpTile<kRows, kQueries>;
+  using Packed = PackedTile<T, kRows, kQueries>;
+  using Slopes = PackedTile<Float16, kRows, kQueries>;
+  using Place = ScorePlace<T, kRows, kQueries, true>;
+  using Slots = Exchange<T, kRows, kQueries>;
+
+  __device__ __forceinline__ explicit Backward(const BackwardParams& params)
+      : params_(params), scoring_(params.scoring), warp_(ptx::uniform(ptx::warp_in_group())) {}
+
+  __device__ __forceinline__ BackwardContext survey(const Work& work) const {
+    const Sharing& sharing = params_.sharing;
+    const Sequence sequence(scoring_, work.sequence);
+    const Band<int> band = sequence.band(scoring_);
+    const int first_key = scoring_.sequences.keys.slot(work.sequence).first + work.first - sequence.keys.first;
+    const Range keys = Sight<false>{band}.of_any({0, band.queries}) & Range{first_key, first_key + kKeys};
+    const int share =
+        sharing.query_parts.quotient(ceil_div(band.queries, kQueries) + sharing.query_parts.value - 1) * kQueries;
+    const Range queries =
+        Sight<true>{band}.of_any(keys) & (Range{0, share} + share * sharing.query_parts.remainder(work.head));
+    const int heads = sharing.heads.value;
+    return {.work = work,
+            .sequence = sequence,
+            .kv_head = static_cast<int>(sharing.parts.quotient(work.head)),
+            .first_head = static_cast<int>(sharing.query_parts.quotient(work.head)) * heads,
+            .first_key = first_key,
+            .keys = keys,
+            .steps = queries.empty() ? Range{}
+                                     : Range{queries.begin / kQueries * heads, ceil_div(queries.end, kQueries) * heads},
+            .first_dq_tile = params_.dq.tiling.number(scoring_.sequences.queries, work.sequence, 0)};
   }
 
   // The first team: dv.
   __device__ __forceinline__ void weigh() const {
-    const int first_key = first_key_ + warp_ * kRows;
-    const Range seen_by_all = sight().of_all({first_key, first_key + kRows});
-    const int first_dq_tile = params_.dq.tiling.number(scoring_.sequences.queries, work_.sequence, 0);
-    Steps<kOptions> steps((blocks_.end - blocks_.begin) * scoring_.group.value);
-    const auto place_of = [&](int index) {
-      const int block = blocks_.end - 1 - scoring_.group.quotient(index);
-      const int head = work_.head * scoring_.group.value + scoring_.group.remainder(index);
-      return Place{scoring_, sequence_, head, first_key, block * kQueries};
-    };
-    const auto load_next = [&](int stage) {
-      const auto step = steps.next([&](int index) {
-        const Place place = place_of(index);
-        return summary_flags<kQueries, kKeys>(scoring_, sequence_, place.head, place.first_column, first_key_);
-      });
-      if (step) {
-        load_step(stage, place_of(step.index), first_dq_tile, first_turn() + step.index);
-      } else if (threadIdx.x == 0) {
-        note(stage).dq_tile = -1;
-      }
-      return step;
-    };
-
     load_keys(k_tile(), params_.k, 0);
-    auto step = load_next(0);
+    Steps<kOptions> steps(context().steps);
+    Step step = load_next(steps, 0);
+    const Range own_keys = Range{0, kRows} + (context().first_key + warp_ * kRows);
+    const Range seen_by_all = Sight<true>{context().sequence.band(scoring_)}.of_all(own_keys);
     meet();
-    const Resident<kRows, kKeys, kConfig.held_k> k(
-        k_tile().left(warp_ * kRows), k_tile().template columns_from<kConfig.held_k>().left(warp_ * kRows));
+    const auto k_rest = k_tile().template columns_from<kConfig.held_k>();
+    const Resident<kRows, kKeys, kConfig.held_k> k(k_tile().left(warp_ * kRows), k_rest.left(warp_ * kRows));
+
     WarpTile<kRows, kWidth> dv;
     dv.clear();
     for (int stage = 0;; stage ^= 1) {
       meet();
       if (!step) break;
-      const Place place = place_of(step.index);
-      const auto slot = exchange(stage).of_warp(warp_);
+      const Slots slot = exchange(stage).of_warp(warp_);
       if (kOptions && scoring_.stages_bias) {
-        place.request_bias(slot.data);
+        place_of(step.index).request_bias(slot.data);
         ptx::commit_copies();
       }
-      const auto next = load_next(stage ^ 1);
+      const Step next = load_next(steps, stage ^ 1);
 
       Scores scores;
-      dot_rows<T>(scores, k, q_tile(stage), params_.q.columns);
-      [[maybe_unused]] PackedTile<Float16, kRows, kQueries> softcap_slopes;
-      if constexpr (kOptions) {
-        place.scale(scores);
-        if (scoring_.softcap != 0) softcap_slopes = slopes_at(scores);
-        place.add_alibi(scores);
-        add_bias(scores, place, slot.data);
-        if (step.masked) place.mask(scores);
-      }
+      dot_rows<T>(scores, k, q_tile(stage), RunsOf<kConfig>{params_.q.columns});
+      const Place place = place_of(step.index);
+      Slopes slopes;
+      if constexpr (kOptions) apply_options(scores, slopes, place, slot, step.masked);
       if (!seen_by_all.holds({place.first_column, place.first_column + kQueries})) place.hide(scores);
       scores.for_each([&](float& score, int, int at) {
         score = ptx::exp2(log2_weight<kOptions>(score, of_query(note(stage).lse, at), scoring_.log2_scale));
       });
-
-      // The partner gets P times the softcap's slope, and negative where it is dropped.
-      Packed weights;
-      if (kOptions && (scoring_.softcap != 0 || scoring_.dropout.seed != nullptr)) {
-        if (scoring_.dropout.seed != nullptr) {
-          place.draw(scores, [](float& weight, bool kept) { weight = kept ? weight : -weight; });
-        }
-        Scores kept = scores;
-        kept.for_each([](float& weight, int, int) { weight = weight < 0 ? 0 : weight; });
-        weights.pack(kept);
-        if (scoring_.softcap != 0) {
-          Scores slopes;
-          softcap_slopes.unpack(slopes);
-          scores.for_each([&](float& weight, int own, int at) { weight *= slopes.at(own, at); });
-        }
-        Packed passed;
-        passed.pack(scores);
-        slot.write(passed);
-      } else {
-        weights.pack(scores);
-        slot.write(weights);
-      }
+      const Packed weights = hand_over(scores, slopes, place, slot);
       ptx::named_arrive(kPairBarrier + warp_, 64);
-      add_weighted_rows(dv, weights, dout_tile(stage), params_.v.columns);
+      add_weighted_rows(dv, weights, dout_tile(stage), RunsOf<kConfig>{params_.v.columns});
       step = next;
     }
     store(params_.dv, params_.v.columns, dv, kOptions ? scoring_.dropout.gain : 1);
   }
 
   // The second team: dk and dq.
-  __device__ __forceinline__ void differentiate(const Turns& turns) const {
+  __device__ __forceinline__ void differentiate() const {
     // The columns of v that stay in registers come through the second stage.
     const Tile<kKeys, kConfig.held_v> v_held{q_tile(1).data};
     const Tile<kKeys, kWidth - kConfig.held_v> v_rest{shared() + kConfig.v_at()};
     load_keys(v_held, params_.v, 0);
     load_keys(v_rest, params_.v, kConfig.held_v);
-    turns.pass(first_turn());
+    turns().pass(context().steps.end);
     meet();
     const Resident<kRows, kKeys, kConfig.held_v> v(v_held.left(warp_ * kRows), v_rest.left(warp_ * kRows));
 
     WarpTile<kRows, kWidth> dk;
     dk.clear();
-    int dq_tile = -1;
-    uint32_t turn = 0;
+    int step = -1;
+    int dq_tile = 0;
     for (int stage = 0;; stage ^= 1) {
       ptx::named_wait(kBlockBarrier, 2 * kTeamThreads);
-      const bool adds = dq_tile >= 0;
-      const uint32_t after = turn + 1;
-      if (adds) add_dq(exchange(stage ^ 1), dq_tile, turns, after);
-      dq_tile = note(stage).dq_tile;
-      turn = note(stage).turn;
-      if (dq_tile < 0) break;
+      const int before = std::exchange(step, note(stage).step);
+      const int tile_before = std::exchange(dq_tile, note(stage).dq_tile);
+      if (before >= 0) add_dq(exchange(stage ^ 1), before, tile_before);
+      if (step < 0) break;
 
       Scores ds;
-      dot_rows<T>(ds, v, dout_tile(stage), params_.v.columns);
-      if (adds) turns.pass(after);
-      const auto slot = exchange(stage).of_warp(warp_);
+      dot_rows<T>(ds, v, dout_tile(stage), RunsOf<kConfig>{params_.v.columns});
+      const Slots slot = exchange(stage).of_warp(warp_);
       Packed packed;
-      Scores weights;
       ptx::named_wait(kPairBarrier + warp_, 64);
       slot.read(packed);
-      packed.unpack(weights);
-      if (kOptions && scoring_.dropout.seed != nullptr) {
-        ds.for_each([&](float& value, int own, int at) {
-          value = weights.at(own, at) < 0 ? 0 : value * scoring_.dropout.gain;
-        });
-      }
-      ds.for_each([&](float& value, int own, int at) {
-        value = fabsf(weights.at(own, at)) * (value - of_query(note(stage).delta, at));
-      });
+      through_softmax(ds, packed, note(stage).delta);
       packed.pack(ds);
       __syncwarp();
       slot.write(packed);
-      add_weighted_rows(dk, packed, q_tile(stage), params_.q.columns);
+      add_weighted_rows(dk, packed, q_tile(stage), RunsOf<kConfig>{params_.q.columns});
+      if (before >= 0) turns().pass(before);
       if (kOptions && params_.dbias.data != nullptr) store_dbias(slot, note(stage));
     }
-    if (!blocks_.empty()) turns.await(first_turn() + (blocks_.end - blocks_.begin) * scoring_.group.value);
-    turns.pass(Turns::kAll);
-    store(params_.dk, params_.q.columns, dk, scoring_.scale);
+    if (!context().steps.empty()) turns().await(context().steps.begin);
+    turns().pass(0);
+    store(params_.dk, params_.k.columns, dk, scoring_.scale);
   }
-
- private:
-  static constexpr int kQueries = kConfig.queries;
-  static constexpr int kKeys = kConfig.keys;
-  static constexpr int kWidth = kConfig.head_size;
-  static constexpr int kRows = kKeys / kTeamWarps;
-  static constexpr bool kOptions = kConfig.options;
-  static constexpr int kBlockBarrier = 1;
-  static constexpr int kPairBarrier = 2;  // and the next three
-  static_assert(kConfig.shared_bytes() <= kSharedBudget);
-  static_assert(kConfig.notes_at() + 2 * sizeof(Note<kQueries>) == kConfig.shared_bytes());
-  static_assert(kKeys * kConfig.held_v * kElementBytes <= kConfig.stage_bytes());
-
-  using Scores = WarpTile<kRows, kQueries>;
-  using Packed = PackedTile<T, kRows, kQueries>;
-  using Place = ScorePlace<T, kRows, kQueries, true>;
-  using Slots = Exchange<T, kRows, kQueries>;
 
   static __device__ __forceinline__ std::byte* shared() { return &shared_memory<std::byte>(); }
   static __device__ __forceinline__ Tile<kKeys, kWidth> k_tile() { return {shared() + kConfig.k_at()}; }
@@ -247,6 +196,9 @@ class Backward {
   }
   static __device__ __forceinline__ Slots exchange(int stage) {
     return {shared() + kConfig.exchange_at() + stage * kConfig.exchange_bytes()};
+  }
+  static __device__ __forceinline__ BackwardContext& context() {
+    return *reinterpret_cast<BackwardContext*>(shared() + kConfig.context_at());
   }
   static __device__ __forceinline__ Note<kQueries>& note(int stage) {
     return reinterpret_cast<Note<kQueries>*>(shared() + kConfig.notes_at())[stage];
@@ -263,85 +215,129 @@ class Backward {
     ptx::named_wait(kBlockBarrier, 2 * kTeamThreads);
   }
 
-  __device__ __forceinline__ const Side<int>& side() const { return scoring_.sequences.keys; }
-  __device__ __forceinline__ Sight<true> sight() const { return {sequence_.band(scoring_)}; }
+  __device__ __forceinline__ Turns turns() const { return {params_, context().work}; }
 
-  // Steps are numbered alike in all tiles of a sequence, from its last queries on.
-  __device__ __forceinline__ uint32_t first_turn() const {
-    return (ceil_div(sequence_.queries.length, kQueries) - blocks_.end) * scoring_.group.value;
+  __device__ __forceinline__ Place place_of(int step) const {
+    const Divisor& heads = params_.sharing.heads;
+    return {scoring_, context().sequence, context().first_head + static_cast<int>(heads.remainder(step)),
+            context().first_key + warp_ * kRows, static_cast<int>(heads.quotient(step)) * kQueries};
   }
 
-  // Keys that no query sees may hold anything, and load as zeros.
   template <int kColumns>
   __device__ __forceinline__ void load_keys(Tile<kKeys, kColumns> tile, const Input& input, int first_column) const {
-    const Line line = line_of(input, sequence_.keys.batch, work_.head).from_column(first_column);
-    tile.load(line, sequence_.keys.first + first_key_, keys_ + sequence_.keys.first);
+    const BackwardContext& own = context();
+    const RowSpan<int> used = own.sequence.keys;
+    tile.load(line_of(input, used.batch, own.kv_head).from_column(first_column), used.first + own.first_key,
+              own.keys + used.first);
   }
 
-  __device__ __forceinline__ void load_step(int stage, const Place& place, int first_dq_tile, uint32_t turn) const {
-    const int batch = sequence_.queries.batch;
-    const int row = sequence_.queries.first + place.first_column;
-    const Range used{0, sequence_.queries.end()};
-    q_tile(stage).load(line_of(params_.q, batch, place.head), row, used);
-    dout_tile(stage).load(line_of(params_.dout, batch, place.head), row, used);
-
+  __device__ __forceinline__ Step load_next(Steps<kOptions>& steps, int stage) const {
+    const Step step = steps.next([&](int index) {
+      const Place place = place_of(index);
+      return summary_flags<kQueries, kKeys>(scoring_, place.sequence, place.head, place.first_column,
+                                            context().first_key);
+    });
     Note<kQueries>& target = note(stage);
-    if (const int own = threadIdx.x % kQueries; threadIdx.x < 2 * kQueries) {
-      const int64_t index = int64_t{batch * scoring_.heads + place.head} * scoring_.sequences.queries.rows + row + own;
-      const bool is_lse = threadIdx.x < kQueries;
-      ptx::copy_async<4>((is_lse ? target.lse : target.delta) + own,
-                         (is_lse ? params_.sums.lse : params_.sums.delta) + index, row + own < used.end);
-    }
+    const Place place = place_of(step.index);
+    const RowSpan<int> used = context().sequence.queries;
+    const int row = used.first + place.first_column;
     if (threadIdx.x == kTeamThreads - 1) {
-      target.dq_tile = first_dq_tile + place.head * params_.dq.tiling.tiles + place.first_column / kQueries;
-      target.turn = turn;
+      target.step = step.index;
+      target.dq_tile = context().first_dq_tile + place.head * params_.dq.tiling.tiles + place.first_column / kQueries;
       if constexpr (kOptions) {
-        target.queries = used.end - row;
-        target.dbias = params_.dbias.at<uint16_t>(batch, row, place.head) + first_key_;
+        target.queries = used.end() - row;
+        target.dbias = params_.dbias.at<uint16_t>(used.batch, row, place.head) + context().first_key;
       }
     }
+    if (!step) return step;
+
+    if (const int own = threadIdx.x % kQueries; threadIdx.x < 2 * kQueries) {
+      const int64_t index = int64_t{used.batch * scoring_.heads + place.head} * scoring_.sequences.queries.rows + row;
+      const bool is_lse = threadIdx.x < kQueries;
+      ptx::copy_async<4>((is_lse ? target.lse : target.delta) + own,
+                         (is_lse ? params_.sums.lse : params_.sums.delta) + index + own, row + own < used.end());
+    }
+    q_tile(stage).load(line_of(params_.q, used.batch, place.head), row, {0, used.end()});
+    dout_tile(stage).load(line_of(params_.dout, used.batch, place.head), row, {0, used.end()});
     if (kOptions && scoring_.stages_bias) place.prefetch_bias();
+    return step;
   }
 
-  __device__ __forceinline__ void add_bias(Scores& scores, const Place& place, const std::byte* slot) const {
+  // With a softcap, `slopes` becomes its derivative. A staged bias is on its way to the slot that P will take.
+  __device__ __forceinline__ void apply_options(Scores& scores, Slopes& slopes, const Place& place, Slots slot,
+                                                bool masked) const {
+    place.scale(scores);
+    if (scoring_.softcap != 0) {
+      const float inverse = ptx::reciprocal(scoring_.softcap);
+      Scores tanh = scores;
+      tanh.for_each([&](float& value, int, int) { value = __saturatef(1 - (value * inverse) * (value * inverse)); });
+      slopes.pack(tanh);
+    }
+    place.add_alibi(scores);
     if (scoring_.stages_bias) {
       ptx::commit_copies();
       ptx::wait_for_copy_groups<1>();
       __syncwarp();
-      place.add_bias(scores, slot);
+      place.add_bias(scores, slot.data);
       __syncwarp();
     } else if (scoring_.bias.data != nullptr) {
       place.add_bias(scores);
     }
+    if (masked) place.mask(scores);
   }
 
-  __device__ __forceinline__ PackedTile<Float16, kRows, kQueries> slopes_at(Scores capped) const {
-    const float inverse = ptx::reciprocal(scoring_.softcap);
-    capped.for_each([&](float& value, int, int) { value = __saturatef(1 - (value * inverse) * (value * inverse)); });
-    PackedTile<Float16, kRows, kQueries> slopes;
-    slopes.pack(capped);
-    return slopes;
+  // The partner gets P times the softcap's slope, and negative where it is dropped. Returns what dropout leaves of P.
+  __device__ __forceinline__ Packed hand_over(Scores& weights, const Slopes& slopes, const Place& place,
+                                              Slots slot) const {
+    const bool drops = kOptions && scoring_.dropout.seed != nullptr;
+    if (drops) place.draw(weights, [](float& weight, bool kept) { weight = kept ? weight : -weight; });
+    Packed packed;
+    packed.pack(weights);
+    if (kOptions && scoring_.softcap != 0) {
+      Scores factors;
+      slopes.unpack(factors);
+      weights.for_each([&](float& weight, int own, int at) { weight *= factors.at(own, at); });
+      Packed sloped;
+      sloped.pack(weights);
+      slot.write(sloped);
+    } else {
+      slot.write(packed);
+    }
+    if (drops) packed.clear_negatives();
+    return packed;
+  }
+
+  // Turns dP into dS.
+  __device__ __forceinline__ void through_softmax(Scores& dp, const Packed& handed, const float* delta) const {
+    Scores weights;
+    handed.unpack(weights);
+    if (kOptions && scoring_.dropout.seed != nullptr) {
+      dp.for_each(
+          [&](float& value, int own, int at) { value = weights.at(own, at) < 0 ? 0 : value * scoring_.dropout.gain; });
+    }
+    dp.for_each(
+        [&](float& value, int own, int at) { value = fabsf(weights.at(own, at)) * (value - of_query(delta, at)); });
   }
 
   // dQ = dS^T K, a piece to each warp.
-  __device__ __forceinline__ void add_dq(Slots ds, int tile, const Turns& turns, uint32_t after) const {
+  __device__ __forceinline__ void add_dq(Slots ds, int step, int tile) const {
     constexpr int kWarpsAcross = std::min(kTeamWarps, kWidth / DqSum::kPatchColumns);
     constexpr int kPieceRows = kQueries * kWarpsAcross / kTeamWarps;
     constexpr int kPieceColumns = kWidth / kWarpsAcross;
-    const int row = warp_ / kWarpsAcross * kPieceRows;
-    const int column = warp_ % kWarpsAcross * kPieceColumns;
+    const int row = static_cast<uint32_t>(warp_) / kWarpsAcross * kPieceRows;
+    const int column = static_cast<uint32_t>(warp_) % kWarpsAcross * kPieceColumns;
+    if (column >= params_.q.columns) return;
     WarpTile<kPieceRows, kPieceColumns> piece;
     piece.clear();
-    if (column >= params_.q.columns) return;
     multiply<T>(piece, ds.transposed(row), k_tile().right_transposed(column), 0, kKeys / 16);
-    turns.await(after);
-    add_patches(params_.dq, tile, row, column, piece);
+    turns().await(step);
+    add_patches<kQueries>(params_.dq, tile, row, column, piece);
   }
 
   // A bias that nothing is broadcast over has dS for its gradient.
   __device__ __forceinline__ void store_dbias(Slots slot, const Note<kQueries>& step) const {
     const auto ds = slot.transposed(0);
-    const int keys = min(sequence_.keys.length - first_key_ - warp_ * kRows, kRows);
+    const int keys = min(context().sequence.keys.length - context().first_key - warp_ * kRows, kRows);
     T* const origin = reinterpret_cast<T*>(step.dbias) + warp_ * kRows;
     __syncwarp();
 #pragma unroll
@@ -360,45 +356,22 @@ class Backward {
 
   __device__ __forceinline__ void store(const Rows& target, int size, const WarpTile<kRows, kWidth>& tile,
                                         float factor) const {
-    store_rows<T>(target, side().slot(work_.sequence), work_.first + warp_ * kRows, work_.head, size, tile,
-                  [&](int) { return factor; });
+    const Work work = context().work;
+    store_rows<T>(target, scoring_.sequences.keys.slot(work.sequence), work.first + warp_ * kRows, work.head, size,
+                  tile, [&](int) { return factor; });
   }
 
   const BackwardParams& params_;
   const Scoring& scoring_;
-  const Work work_;
-  const Sequence sequence_;
   const int warp_;  // in its team
-  int first_key_;   // counted from the sequence's first used one, and so maybe negative
-  Range keys_;      // of the tile, that some query sees
-  Range blocks_;    // of queries, that see them
 };
 
-template <HalfWidth T, BackwardConfig kConfig>
-__device__ __forceinline__ void backward(const BackwardParams& params) {
-  const Sequences<int>& sequences = params.scoring.sequences;
-  const Work work = params.tiling.locate(sequences.keys, sequences.count, Turns::ticket(params.turns));
-  for_each_spare_row(sequences.keys, sequences.count, kConfig.keys, work.place, [&](int64_t row) {
-    clear_row(params.dk, row, work.head, params.q.columns);
-    clear_row(params.dv, row, work.head, params.v.columns);
-  });
-  const Turns turns(params, work);
-  if (work.first < 0) return turns.pass(Turns::kAll);
-
-  const Backward<T, kConfig> block(params, work);
-  if (ptx::warpgroup() == 0) {
-    block.weigh();
-  } else {
-    block.differentiate(turns);
-  }
-}
-
-// A few words that the loops seldom read do not fit the registers.
-// MAY_SPILL portable
+// At this size a word or two of the loop's bounds do not fit beside the tiles, and cost a load a step.
+// MAY_SPILL d128
 #define SF_KERNEL(NAME, T, ...)                                     \
   extern "C" __global__ void __launch_bounds__(2 * kTeamThreads, 1) \
       NAME(const __grid_constant__ BackwardParams params) {         \
-    backward<T, BackwardConfig{__VA_ARGS__}>(params);               \
+    Backward<T, BackwardConfig{__VA_ARGS__}>::run(params);          \
   }
 #define SF_KERNELS(NAME, ...)                                                  \
   SF_KERNEL(sf_attention_backward_portable_bf16_##NAME, BFloat16, __VA_ARGS__) \

@@ -9,41 +9,64 @@ namespace sf::cuda::attention::portable {
 constexpr int kQuarter = kBiasTile / 2;  // the side of a warp's square
 using Square = WarpTile<kQuarter, kQuarter>;
 
-// A tile's rows of one tensor.
+// A tile's rows of q and dout, or of k and v.
 struct Source {
-  Line line;
+  Line of_scores;
+  Line of_dp;
   int first;
   Range wanted;
 };
 
-template <HalfWidth T>
-__device__ __forceinline__ void dot_tiles(Square& product, Source left, Source right, int warp) {
-  const int size = left.line.columns;
-  using Panel = Tile<kBiasTile, kPanelColumns>;
-  const auto panel = [](int column, int which) {
-    return Panel{&shared_memory<std::byte>() + (column / kPanelColumns % 2 * 2 + which) * Panel::Layout::kBytes};
-  };
-  const auto load = [&](int column) {
-    panel(column, 0).load(left.line.from_column(column), left.first, left.wanted);
-    panel(column, 1).load(right.line.from_column(column), right.first, right.wanted);
-  };
-  __syncthreads();
-  load(0);
-  product.clear();
-#pragma unroll 1
-  for (int column = 0; column < size; column += kPanelColumns) {
-    ptx::wait_for_copies();
+// The operands of a term's two products, a panel of each side at a time, through a ring in shared memory.
+class Panels {
+ public:
+  __device__ __forceinline__ Panels(Source queries, Source keys) : sides_{queries, keys} {
     __syncthreads();
-    if (column + kPanelColumns < size) load(column + kPanelColumns);
-    const auto rows = panel(column, 0).left(warp / 2 * kQuarter);
-    multiply<T>(product, rows, panel(column, 1).right(warp % 2 * kQuarter), 0, kPanelColumns / 16);
+#pragma unroll 1
+    for (int index = 0; index < kBiasStages - 1; ++index) load(index);
   }
-}
+
+  // The next product: first the scores, then dP.
+  template <HalfWidth T>
+  __device__ __forceinline__ void multiply_next(Square& product, int size, int warp) {
+    product.clear();
+#pragma unroll 1
+    for (int column = 0; column < size; column += kPanelColumns, ++used_) {
+      ptx::wait_for_copy_groups<kBiasStages - 2>();
+      __syncthreads();
+      load(used_ + kBiasStages - 1);
+      multiply<T>(product, panel(used_, 0).left(warp / 2 * kQuarter), panel(used_, 1).right(warp % 2 * kQuarter), 0,
+                  kPanelColumns / 16);
+    }
+  }
+
+ private:
+  using Panel = Tile<kBiasTile, kPanelColumns>;
+
+  static __device__ __forceinline__ Panel panel(int index, int side) {
+    return {&shared_memory<std::byte>() + (index % kBiasStages * 2 + side) * Panel::Layout::kBytes};
+  }
+
+  __device__ __forceinline__ void load(int index) const {
+    const int of_scores = ceil_div(sides_[0].of_scores.columns, kPanelColumns);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const Source& source = sides_[side];
+      const Line line = index < of_scores ? source.of_scores.from_column(index * kPanelColumns)
+                                          : source.of_dp.from_column((index - of_scores) * kPanelColumns);
+      if (line.columns > 0) panel(index, side).load(line, source.first, source.wanted);
+    }
+    ptx::commit_copies();
+  }
+
+  Source sides_[2];
+  int used_ = 0;
+};
 
 // Adds dS for a tile of one sequence's scores, which starts at these rows of q and k.
 template <HalfWidth T>
-__device__ __forceinline__ void add_term(Square& sum, const BiasGradientParams& params, const Sequence& sequence,
-                                         int head, int query_row, int key_row, int warp) {
+__device__ __forceinline__ void add_term(Square& sum, Square& bias, const BiasGradientParams& params,
+                                         const Sequence& sequence, int head, int query_row, int key_row, int warp) {
   const Scoring& scoring = params.scoring;
   const Sight<false> sight{sequence.band(scoring)};
   const int first_query = query_row - sequence.queries.first;
@@ -54,13 +77,13 @@ __device__ __forceinline__ void add_term(Square& sum, const BiasGradientParams& 
   if ((flags & Summary::kSomeSeen) == 0) return;
 
   const int batch = sequence.queries.batch;
-  const auto of_queries = [&](const Input& input) {
-    return Source{line_of(input, batch, head), query_row, range_of(sequence.queries)};
-  };
   const auto of_keys = [&](const Input& input) {
-    return Source{line_of(input, sequence.keys.batch, scoring.group.quotient(head)), key_row,
-                  keys + sequence.keys.first};
+    return line_of(input, sequence.keys.batch, scoring.group.quotient(head));
   };
+  Panels panels(
+      {line_of(params.q, batch, head), line_of(params.dout, batch, head), query_row, range_of(sequence.queries)},
+      {of_keys(params.k), of_keys(params.v), key_row, keys + sequence.keys.first});
+
   const ScorePlace<T, kQuarter, kQuarter, false> place{scoring, sequence, head, first_query + warp / 2 * kQuarter,
                                                        first_key + warp % 2 * kQuarter};
   float lse[Square::kOwnRows];
@@ -75,15 +98,16 @@ __device__ __forceinline__ void add_term(Square& sum, const BiasGradientParams& 
   }
 
   Square scores;
-  dot_tiles<T>(scores, of_queries(params.q), of_keys(params.k), warp);
+  panels.multiply_next<T>(scores, params.q.columns, warp);
   place.scale(scores);
   place.add_alibi(scores);
-  place.add_bias(scores);
+  scores.for_each([&](float& score, int own, int at) { score += bias.at(own, at); });
   if ((flags & Summary::kSomeMasked) != 0) place.mask(scores);
-  place.hide(scores);
+  const Range own_queries{place.first_row, place.first_row + kQuarter};
+  if (!sight.of_all(own_queries).holds({place.first_column, place.first_column + kQuarter})) place.hide(scores);
 
   Square dp;
-  dot_tiles<T>(dp, of_queries(params.dout), of_keys(params.v), warp);
+  panels.multiply_next<T>(dp, params.v.columns, warp);
   if (scoring.dropout.seed != nullptr) {
     place.draw(dp, [&](float& value, bool kept) { value = kept ? value * scoring.dropout.gain : 0; });
   }
@@ -98,28 +122,45 @@ __device__ __forceinline__ void bias_gradient(const BiasGradientParams& params) 
   int64_t share = blockIdx.x;
   const auto tile = params.tiles.take_from(share);
 
+  const int first_row = tile[2] * kBiasTile + warp / 2 * kQuarter;
+  const int first_column = tile[3] * kBiasTile + warp % 2 * kQuarter + own_column();
+  const auto for_each_element = [&](Square& square, const Operand<4>& tensor, int64_t origin, const auto& visit) {
+    origin += tile[0] * tensor.strides[0] + tile[1] * tensor.strides[1];
+    square.for_each([&](float& value, int own, int at) {
+      const int row = first_row + Square::row(own);
+      const int column = first_column + at;
+      if (row < params.rows && column < params.columns)
+        visit(value, origin + row * tensor.strides[2] + column * tensor.strides[3]);
+    });
+  };
+
+  // All terms have the same bias.
+  Square bias;
+  bias.clear();
+  const Operand<4>& given = params.scoring.bias;
+  if (given.type == FloatType::kFloat32) {
+    for_each_element(bias, given, 0,
+                     [&](float& value, int64_t at) { value = static_cast<const float*>(given.data)[at]; });
+  } else {
+    for_each_element(bias, given, 0,
+                     [&](float& value, int64_t at) { value = ptx::to_float(static_cast<const T*>(given.data)[at]); });
+  }
+
   Square sum;
   sum.clear();
   for (int64_t index = share; index < params.terms.count(); index += params.shares) {
     int64_t rest = index;
     const auto term = params.terms.take_from(rest);
-    add_term<T>(sum, params, Sequence(params.scoring, tile[0] + term[0]), tile[1] + term[1],
+    add_term<T>(sum, bias, params, Sequence(params.scoring, tile[0] + term[0]), tile[1] + term[1],
                 (tile[2] + term[2]) * kBiasTile, (tile[3] + term[3]) * kBiasTile, warp);
   }
 
   const Operand<4>& target = params.target;
-  const int first_row = tile[2] * kBiasTile + warp / 2 * kQuarter;
-  const int first_column = tile[3] * kBiasTile + warp % 2 * kQuarter + own_column();
-  const int64_t origin = share * params.share_stride + tile[0] * target.strides[0] + tile[1] * target.strides[1];
-  sum.for_each([&](float value, int own, int at) {
-    const int row = first_row + Square::row(own);
-    const int column = first_column + at;
-    if (row >= params.rows || column >= params.columns) return;
-    const int64_t offset = origin + row * target.strides[2] + column * target.strides[3];
+  for_each_element(sum, target, share * params.share_stride, [&](float value, int64_t at) {
     if (target.type == FloatType::kFloat32) {
-      static_cast<float*>(target.data)[offset] = value;
+      static_cast<float*>(target.data)[at] = value;
     } else {
-      static_cast<T*>(target.data)[offset] = ptx::from_float<T>(value);
+      static_cast<T*>(target.data)[at] = ptx::from_float<T>(value);
     }
   });
 }

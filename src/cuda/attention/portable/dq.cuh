@@ -34,17 +34,19 @@ __device__ __forceinline__ float4 read_group(const float* patch, int group) {
 #endif
 }
 
-// Adds a warp's piece to a tile of the sum, from a row and column that start a patch inside it.
-template <int kRows, int kColumns>
+// Adds a warp's piece to a tile of kTileRows queries, from a row and column that start a patch of the sum.
+template <int kTileRows, int kRows, int kColumns>
 __device__ __forceinline__ void add_patches(const DqSum& sum, int tile, int row, int column,
                                             const WarpTile<kRows, kColumns>& piece) {
+  constexpr int kTileStrips = kTileRows / 16;
   const int first = column / DqSum::kPatchColumns;
+  float* const origin = sum.patch(tile, kTileStrips, row / 16, first);
 #pragma unroll
   for (int across = 0; across < kColumns / DqSum::kPatchColumns; ++across) {
     if (across > 0 && first + across >= sum.patches) break;
 #pragma unroll
     for (int strip = 0; strip < piece.kStrips; ++strip) {
-      float* patch = sum.patch(tile, row / 16 + strip, first + across);
+      float* patch = origin + (across * kTileStrips + strip) * DqSum::kPatchFloats;
 #pragma unroll
       for (int group = 0; group < 4; ++group)
         add_group(patch, group, piece.strips[strip].values + 16 * across + 4 * group);
@@ -53,47 +55,46 @@ __device__ __forceinline__ void add_patches(const DqSum& sum, int tile, int row,
 }
 
 // For the same bits on every run, the tiles of a sequence's keys add to each piece of dq in their own order. All number
-// their steps alike, and a warp's word says that it and that warp of every earlier tile are past the steps below it.
-// Without BackwardParams::turns nothing here does anything.
+// their steps alike and take them downwards. A warp's word holds the complement of a step: it, and that warp of every
+// earlier tile, have done all from that step up. Without BackwardParams::turns nothing here does anything.
 class Turns {
  public:
-  static constexpr uint32_t kAll = ~0U;
-
   // The block's number. Tickets make sure that a tile which is waited for is running, in whatever order blocks start.
-  static __device__ __forceinline__ uint32_t ticket(uint32_t* turns) {
-    if (turns == nullptr) return blockIdx.x;
+  static __device__ __forceinline__ uint32_t ticket(uint32_t* words) {
+    if (words == nullptr) return blockIdx.x;
     uint32_t& drawn = shared_memory<uint32_t>();
-    if (threadIdx.x == 0) drawn = atomicAdd(turns, 1);
+    if (threadIdx.x == 0) drawn = atomicAdd(words, 1);
     __syncthreads();
     const uint32_t number = drawn;
     __syncthreads();
     return ptx::uniform(static_cast<int>(number));
   }
 
-  __device__ __forceinline__ Turns(const BackwardParams& params, const Work& work)
-      : words_(params.turns), follows_(work.first > 0) {
-    const Tiling& tiling = params.tiling;
-    const int line = params.scoring.sequences.keys.bounds ? work.head : work.sequence * tiling.heads + work.head;
-    own_ = 1 + (line * tiling.tiles + work.place) * kTeamWarps + ptx::uniform(ptx::warp_in_group());
-  }
+  __device__ __forceinline__ Turns(const BackwardParams& params, const Work& work) : params_(params), work_(work) {}
 
-  // Returns once the earlier tiles are past the steps below `step`.
+  // Returns once the earlier tiles have done the steps from `step` up.
   __device__ __forceinline__ void await(uint32_t step) const {
-    if (words_ == nullptr || !follows_) return;
-    while (ptx::load_acquire(words_ + own_ - kTeamWarps) < step) {
+    if (params_.turns == nullptr || work_.first == 0) return;
+    const uint32_t* word = own_word() - kTeamWarps;
+    while (ptx::load_acquire(word) < ~step) {
     }
   }
 
   __device__ __forceinline__ void pass(uint32_t step) const {
-    if (words_ == nullptr) return;
+    if (params_.turns == nullptr) return;
     __syncwarp();
-    if (ptx::lane() == 0) ptx::store_release(words_ + own_, step);
+    if (ptx::lane() == 0) ptx::store_release(own_word(), ~step);
   }
 
  private:
-  uint32_t* words_;
-  uint32_t own_;
-  bool follows_;
+  __device__ __forceinline__ uint32_t* own_word() const {
+    const Tiling& tiling = params_.tiling;
+    const int line = params_.scoring.sequences.keys.bounds ? work_.head : work_.sequence * tiling.heads + work_.head;
+    return params_.turns + 1 + (int64_t{line} * tiling.tiles + work_.place) * kTeamWarps + ptx::warp_in_group();
+  }
+
+  const BackwardParams& params_;
+  const Work& work_;
 };
 
 }  // namespace sf::cuda::attention::portable

@@ -5,147 +5,202 @@
 
 namespace sf::cuda::attention::portable {
 
-// Starts to load a step's keys or values, of which only `wanted` are read.
-template <bool kMayBePaged, int kKeys, int kWidth>
-__device__ __forceinline__ void load_keys(Tile<kKeys, kWidth> tile, const Input& input, const ForwardParams& params,
-                                          const Sequence& sequence, int kv_head, int first_key, Range wanted) {
-  const Pages<int>& pages = params.scoring.sequences.pages;
-  const int origin = sequence.keys.first;
-  if (kMayBePaged && pages) {
-    tile.gather(origin + first_key, wanted + origin, input.columns, [&](int row, bool present, int bytes) {
-      const uint32_t page = present ? pages.page(sequence.index, params.page_size.quotient(row)) : 0;
-      return input.bytes.at<const std::byte>(page, params.page_size.remainder(row), kv_head) + bytes;
-    });
-  } else {
-    tile.load(line_of(input, sequence.keys.batch, kv_head), origin + first_key, wanted + origin);
-  }
-}
+// It lies in shared memory, so that what only the rare branches and the end need takes no registers.
+struct ForwardContext {
+  Work work;
+  Sequence sequence;
+};
 
 template <HalfWidth T, ForwardConfig kConfig>
-__device__ __forceinline__ void forward(const ForwardParams& params) {
-  constexpr int kQueries = kConfig.queries;
-  constexpr int kKeys = kConfig.keys;
-  constexpr int kWidth = kConfig.head_size;
-  constexpr int kRows = kQueries / kTeamWarps;
-  constexpr bool kOptions = kConfig.options;
-  static_assert(kConfig.shared_bytes(kOptions) <= kSharedBudget);
-  static_assert(kQueries * kConfig.held * kElementBytes <= kConfig.stage_bytes());
-  using Place = ScorePlace<T, kRows, kKeys, false>;
-
-  const Scoring& scoring = params.scoring;
-  const Side<int>& side = scoring.sequences.queries;
-  const Work work = params.tiling.locate(side, scoring.sequences.count, blockIdx.x);
-  for_each_spare_row(side, scoring.sequences.count, kQueries, work.place, [&](int64_t row) {
-    clear_row(params.out, row, work.head, params.v.columns);
-    if (params.lse.data != nullptr) *params.lse.at<float>(0, row, work.head) = -kInfinity;
-  });
-  if (work.first < 0) return;
-
-  const Sequence sequence(scoring, work.sequence);
-  const Sight<false> sight{sequence.band(scoring)};
-  const int warp = ptx::uniform(ptx::warp_in_group());
-  const int first_query = work.first + warp * kRows;
-  const int kv_head = scoring.group.quotient(work.head);
-  const Range keys = sight.of_any({work.first, work.first + kQueries});
-  const Range seen_by_some = sight.of_any({first_query, first_query + kRows});
-  const Range seen_by_all = sight.of_all({first_query, first_query + kRows});
-
-  std::byte* const shared = &shared_memory<std::byte>();
-  std::byte* const bias_slot = shared + kConfig.bias_at() + warp * kRows * kKeys * kElementBytes;
-  const auto k_tile = [&](int stage) { return Tile<kKeys, kWidth>{shared + stage * kConfig.stage_bytes()}; };
-  const auto v_tile = [&](int stage) { return Tile<kKeys, kWidth>{k_tile(stage).data + kConfig.stage_bytes() / 2}; };
-
-  const int last_block = ceil_div(keys.end, kKeys) - 1;
-  Steps<kOptions> steps(keys.empty() ? 0 : last_block + 1 - keys.begin / kKeys);
-  const auto first_key_of = [&](int index) { return (last_block - index) * kKeys; };
-  const auto load_next = [&](int stage) {
-    const auto step = steps.next([&](int index) {
-      return summary_flags<kQueries, kKeys>(scoring, sequence, work.head, work.first, first_key_of(index));
+class Forward {
+ public:
+  static __device__ __forceinline__ void run(const ForwardParams& params) {
+    const Sequences<int>& sequences = params.scoring.sequences;
+    const Work work = params.tiling.locate(sequences.queries, sequences.count, blockIdx.x);
+    for_each_spare_row(sequences.queries, sequences.count, kQueries, work.place, [&](int64_t row) {
+      clear_row(params.out, row, work.head, params.v.columns);
+      if (params.lse.data != nullptr) *params.lse.at<float>(0, row, work.head) = -kInfinity;
     });
-    if (step) {
-      const int first = first_key_of(step.index);
-      load_keys<kOptions>(k_tile(stage), params.k, params, sequence, kv_head, first, keys);
-      load_keys<kOptions>(v_tile(stage), params.v, params, sequence, kv_head, first, keys);
-    }
-    return step;
-  };
-  const auto place_of = [&](auto step) {
-    return Place{scoring, sequence, work.head, first_query, first_key_of(step.index)};
-  };
-  const auto request_bias = [&](auto step) {
-    if (kOptions && scoring.stages_bias && step) place_of(step).request_bias(bias_slot);
-  };
-
-  // The columns of q that stay in registers come through the second stage.
-  const Tile<kQueries, kConfig.held> q_held{k_tile(1).data};
-  const Tile<kQueries, kWidth - kConfig.held> q_rest{shared + kConfig.queries_at()};
-  const Line q_line = line_of(params.q, sequence.queries.batch, work.head);
-  q_held.load(q_line, sequence.queries.first + work.first, range_of(sequence.queries));
-  q_rest.load(q_line.from_column(kConfig.held), sequence.queries.first + work.first, range_of(sequence.queries));
-  auto step = load_next(0);
-  request_bias(step);
-  ptx::wait_for_copies();
-  __syncthreads();
-  const Resident<kRows, kQueries, kConfig.held> q(q_held.left(warp * kRows), q_rest.left(warp * kRows));
-
-  WarpTile<kRows, kWidth> output;
-  output.clear();
-  RunningSoftmax<kRows, kOptions> softmax(scoring.log2_scale);
-  for (int stage = 0; step; stage ^= 1) {
-    ptx::wait_for_copies();
-    __syncthreads();
-    const auto next = load_next(stage ^ 1);
-    const Place place = place_of(step);
-    const Range columns{place.first_column, place.first_column + kKeys};
-
-    if ((columns & seen_by_some).empty()) {
-      request_bias(next);
-    } else {
-      WarpTile<kRows, kKeys> scores;
-      dot_rows<T>(scores, q, k_tile(stage), params.q.columns);
-      if constexpr (kOptions) {
-        place.scale(scores);
-        place.add_alibi(scores);
-        if (scoring.stages_bias) {
-          place.add_bias(scores, bias_slot);
-          __syncwarp();
-          request_bias(next);
-        } else if (scoring.bias.data != nullptr) {
-          place.add_bias(scores);
-        }
-        if (step.masked) place.mask(scores);
-      }
-      if (!seen_by_all.holds(columns)) place.hide(scores);
-      softmax.weigh(scores, output);
-      if (kOptions && scoring.dropout.seed != nullptr) {
-        place.draw(scores, [](float& weight, bool kept) { weight = kept ? weight : 0; });
-      }
-      PackedTile<T, kRows, kKeys> weights;
-      weights.pack(scores);
-      add_weighted_rows(output, weights, v_tile(stage), params.v.columns);
-    }
-    step = next;
+    if (work.first < 0) return;
+    const ForwardContext own{work, Sequence(params.scoring, work.sequence)};
+    if (threadIdx.x == 0) context() = own;
+    Forward(params, own).attend(own);
   }
 
-  const RowSpan<int> slot = side.slot(work.sequence);
-  const auto* sinks = static_cast<const float*>(params.sinks.data);
-  const float sink = sinks != nullptr ? sinks[work.head * params.sinks.strides[0]] : -kInfinity;
-  store_rows<T>(params.out, slot, first_query, work.head, params.v.columns, output, [&](int own) {
-    const int query = first_query + output.row(own);
-    const auto [factor, lse] = softmax.total(own, query < sequence.queries.length ? sink : -kInfinity);
-    if (params.lse.data != nullptr && query < slot.length && own_column() == 0) {
-      *params.lse.at<float>(slot.batch, slot.first + query, work.head) = lse;
-    }
-    return kOptions ? factor * scoring.dropout.gain : factor;
-  });
-}
+ private:
+  static constexpr int kQueries = kConfig.queries;
+  static constexpr int kKeys = kConfig.keys;
+  static constexpr int kWidth = kConfig.width();
+  static constexpr int kRows = kQueries / kTeamWarps;
+  static constexpr bool kOptions = kConfig.options;
+  static_assert(kConfig.shared_bytes(kOptions) <= kSharedBudget && sizeof(ForwardContext) <= kContextBytes);
+  static_assert(kQueries * kConfig.held * kElementBytes <= kConfig.stage_bytes());
 
-// A few words that the loops seldom read do not fit the registers.
-// MAY_SPILL portable
-#define SF_KERNEL(NAME, T, ...)                                                                   \
-  extern "C" __global__ void __launch_bounds__(kTeamThreads, (ForwardConfig{__VA_ARGS__}.blocks)) \
-      NAME(const __grid_constant__ ForwardParams params) {                                        \
-    forward<T, ForwardConfig{__VA_ARGS__}>(params);                                               \
+  using Scores = WarpTile<kRows, kKeys>;
+  using Output = WarpTile<kRows, kWidth>;
+  using Place = ScorePlace<T, kRows, kKeys, false>;
+  using Softmax = RunningSoftmax<kRows, kOptions>;
+
+  __device__ __forceinline__ Forward(const ForwardParams& params, const ForwardContext& own)
+      : params_(params),
+        scoring_(params.scoring),
+        keys_(sight(own).of_any({own.work.first, own.work.first + kQueries})),
+        k_(keys_of(params.k, own)),
+        v_(keys_of(params.v, own)),
+        steps_(keys_.empty() ? Range{} : Range{keys_.begin / kKeys, ceil_div(keys_.end, kKeys)}) {}
+
+  __device__ __forceinline__ void attend(const ForwardContext& own) {
+    // The columns of q that stay in registers come through the second stage.
+    const Tile<kQueries, kConfig.held> q_held{k_tile(1).data};
+    const Tile<kQueries, kWidth - kConfig.held> q_rest{shared() + kConfig.queries_at()};
+    const RowSpan<int> queries = own.sequence.queries;
+    const Line q_line = line_of(params_.q, queries.batch, own.work.head);
+    q_held.load(q_line, queries.first + own.work.first, range_of(queries));
+    q_rest.load(q_line.from_column(kConfig.held), queries.first + own.work.first, range_of(queries));
+    Step step = load_next(0, own);
+    request_bias(step, own);
+    const Range seen_by_all = sight(own).of_all(own_queries(own));
+    ptx::wait_for_copies();
+    __syncthreads();
+    const int first_row = ptx::warp_in_group() * kRows;
+    const Resident<kRows, kQueries, kConfig.held> q(q_held.left(first_row), q_rest.left(first_row));
+
+    Output output;
+    output.clear();
+    Softmax softmax(scoring_.log2_scale);
+    for (int stage = 0; step; stage ^= 1) {
+      ptx::wait_for_copies();
+      __syncthreads();
+      const Step next = load_next(stage ^ 1, context());
+      const Range columns{step.index * kKeys, (step.index + 1) * kKeys};
+      const bool at_edge = !seen_by_all.holds(columns);
+      if (at_edge && (columns & sight(context()).of_any(own_queries(context()))).empty()) {
+        request_bias(next, context());
+      } else {
+        Scores scores;
+        dot_rows<T>(scores, q, k_tile(stage), RunsOf<kConfig>{params_.k.columns});
+        if constexpr (kOptions) apply_options(scores, step, next);
+        if (at_edge) place_of(step, context()).hide(scores);
+        softmax.weigh(scores, output);
+        if (kOptions && scoring_.dropout.seed != nullptr) {
+          place_of(step, context()).draw(scores, [](float& weight, bool kept) { weight = kept ? weight : 0; });
+        }
+        PackedTile<T, kRows, kKeys> weights;
+        weights.pack(scores);
+        add_weighted_rows(output, weights, v_tile(stage), RunsOf<kConfig>{params_.v.columns});
+      }
+      step = next;
+    }
+    store(output, softmax, context());
+  }
+
+  static __device__ __forceinline__ std::byte* shared() { return &shared_memory<std::byte>(); }
+  static __device__ __forceinline__ Tile<kKeys, kWidth> k_tile(int stage) {
+    return {shared() + stage * kConfig.stage_bytes()};
+  }
+  static __device__ __forceinline__ Tile<kKeys, kWidth> v_tile(int stage) {
+    return {k_tile(stage).data + kConfig.stage_bytes() / 2};
+  }
+  static __device__ __forceinline__ ForwardContext& context() {
+    return *reinterpret_cast<ForwardContext*>(shared() + kConfig.context_at());
+  }
+  static __device__ __forceinline__ int own_warp() {
+    return ptx::uniform(static_cast<int>(ptx::fresh_thread_index() / 32));
+  }
+  static __device__ __forceinline__ std::byte* bias_slot() {
+    return shared() + kConfig.bias_at() + own_warp() * kRows * kKeys * kElementBytes;
+  }
+
+  static __device__ __forceinline__ Range own_queries(const ForwardContext& own) {
+    return Range{0, kRows} + (own.work.first + own_warp() * kRows);
+  }
+
+  __device__ __forceinline__ Sight<false> sight(const ForwardContext& own) const {
+    return {own.sequence.band(scoring_)};
+  }
+
+  __device__ __forceinline__ Place place_of(Step step, const ForwardContext& own) const {
+    return {scoring_, own.sequence, own.work.head, own_queries(own).begin, step.index * kKeys};
+  }
+
+  // From the sequence's first key on. With pages, from the first row of the first page.
+  __device__ __forceinline__ Line keys_of(const Input& input, const ForwardContext& own) const {
+    const RowSpan<int> keys = kOptions && scoring_.sequences.pages ? RowSpan<int>{} : own.sequence.keys;
+    return line_of(input, keys.batch, scoring_.group.quotient(own.work.head)).from_row(keys.first);
+  }
+
+  __device__ __forceinline__ Step load_next(int stage, const ForwardContext& own) {
+    const Step step = steps_.next([&](int index) {
+      return summary_flags<kQueries, kKeys>(scoring_, own.sequence, own.work.head, own.work.first, index * kKeys);
+    });
+    if (!step) return step;
+    if (kOptions && scoring_.sequences.pages) {
+      load_pages(k_tile(stage), k_, params_.k.bytes.batch_stride, step, own.sequence);
+      load_pages(v_tile(stage), v_, params_.v.bytes.batch_stride, step, own.sequence);
+    } else {
+      k_tile(stage).load(k_, step.index * kKeys, keys_);
+      v_tile(stage).load(v_, step.index * kKeys, keys_);
+    }
+    return step;
+  }
+
+  __device__ __forceinline__ void load_pages(Tile<kKeys, kWidth> tile, Line line, int64_t page_stride, Step step,
+                                             const Sequence& sequence) const {
+    const int index = sequence.index;
+    const int origin = sequence.keys.first;
+    tile.gather(origin + step.index * kKeys, keys_ + origin, line.columns, [&](int row, bool wanted, int bytes) {
+      const uint32_t page = wanted ? scoring_.sequences.pages.page(index, params_.page_size.quotient(row)) : 0;
+      return line.data + bytes + page * page_stride + params_.page_size.remainder(row) * line.stride;
+    });
+  }
+
+  __device__ __forceinline__ void request_bias(Step step, const ForwardContext& own) const {
+    if (kOptions && scoring_.stages_bias && step) place_of(step, own).request_bias(bias_slot());
+  }
+
+  __device__ __forceinline__ void apply_options(Scores& scores, Step step, Step next) const {
+    const Place place = place_of(step, context());
+    place.scale(scores);
+    place.add_alibi(scores);
+    if (scoring_.stages_bias) {
+      place.add_bias(scores, bias_slot());
+      __syncwarp();
+      request_bias(next, context());
+    } else if (scoring_.bias.data != nullptr) {
+      place.add_bias(scores);
+    }
+    if (step.masked) place.mask(scores);
+  }
+
+  __device__ __forceinline__ void store(const Output& output, const Softmax& softmax, ForwardContext own) const {
+    const int head = own.work.head;
+    const int first = own_queries(own).begin;
+    const RowSpan<int> slot = scoring_.sequences.queries.slot(own.work.sequence);
+    const auto* sinks = static_cast<const float*>(params_.sinks.data);
+    const float sink = sinks != nullptr ? sinks[head * params_.sinks.strides[0]] : -kInfinity;
+    store_rows<T>(params_.out, slot, first, head, params_.v.columns, output, [&](int row) {
+      const int query = first + Output::row(row);
+      const auto [factor, lse] = softmax.total(row, query < own.sequence.queries.length ? sink : -kInfinity);
+      if (params_.lse.data != nullptr && query < slot.length && own_column() == 0) {
+        *params_.lse.at<float>(slot.batch, slot.first + query, head) = lse;
+      }
+      return kOptions ? factor * scoring_.dropout.gain : factor;
+    });
+  }
+
+  const ForwardParams& params_;
+  const Scoring& scoring_;
+  const Range keys_;  // that some query of the tile sees; the others may hold anything, and load as zeros
+  const Line k_;
+  const Line v_;
+  Steps<kOptions> steps_;  // blocks of keys
+};
+
+// At this size a word or two of the loop's bounds do not fit beside the tiles, and cost a load a step.
+// MAY_SPILL d128
+#define SF_KERNEL(NAME, T, ...)                                                                                      \
+  extern "C" __global__ void __launch_bounds__(kTeamThreads, 2) NAME(const __grid_constant__ ForwardParams params) { \
+    Forward<T, ForwardConfig{__VA_ARGS__}>::run(params);                                                             \
   }
 #define SF_KERNELS(NAME, ...)                                                 \
   SF_KERNEL(sf_attention_forward_portable_bf16_##NAME, BFloat16, __VA_ARGS__) \

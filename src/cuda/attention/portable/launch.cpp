@@ -95,6 +95,23 @@ void prepare(const Stream& stream, const AttentionBackward& p, const BackwardPla
                               .lse_factor = plan.options ? 1 : kLog2E});
 }
 
+// Where the backward kernel writes dk or dv.
+Rows rows_of_parts(const Tensor& gradient, int parts, uint16_t* workspace) {
+  if (parts == 1) return rows_of(gradient);
+  const int64_t row = gradient.shape[2] * parts * gradient.shape[3];
+  return {workspace, gradient.shape[1] * row, row, gradient.shape[3]};
+}
+
+void sum_parts(const Stream& stream, const AttentionBackward& p, const BackwardPlan& plan, const Resources& resources) {
+  const Extents chunks{narrow(p.k.shape[0]), narrow(p.keys), narrow(p.kv_heads),
+                       narrow((p.head_size + p.value_size) / 8)};
+  stream.launch(kRowImage, kernel_name("sum_parts", p), shape_for(chunks.count()),
+                PartSumParams{.gradients = {{rows_of(p.dk), resources[plan.dk_parts], narrow(p.head_size)},
+                                            {rows_of(p.dv), resources[plan.dv_parts], narrow(p.value_size)}},
+                              .chunks = chunks,
+                              .parts = plan.parts()});
+}
+
 void differentiate_bias(const Stream& stream, const AttentionBackward& p, const BiasGradientPlan& plan,
                         const RowSums& sums, const Resources& resources) {
   const Extents& partial = plan.partial_sizes;
@@ -167,11 +184,14 @@ void launch(const AttentionBackward& p, const BackwardPlan& plan, const Device& 
                      .k = input_of(p.k),
                      .v = input_of(p.v),
                      .dout = input_of(p.dout),
-                     .dk = rows_of(p.dk),
-                     .dv = rows_of(p.dv),
+                     .dk = rows_of_parts(p.dk, plan.parts(), resources[plan.dk_parts]),
+                     .dv = rows_of_parts(p.dv, plan.parts(), resources[plan.dv_parts]),
                      .dbias = way == Way::kFused || way == Way::kCleared ? rows_of(p.dbias.transposed(1, 2)) : Rows{},
                      .scoring = scoring,
                      .tiling = plan.tiling,
+                     .sharing = {.parts = Divisor::of(plan.parts()),
+                                 .query_parts = Divisor::of(plan.query_parts),
+                                 .heads = Divisor::of(p.group() / plan.head_parts)},
                      .sums = sums,
                      .dq = dq,
                      .turns = p.deterministic ? resources[plan.turns] : nullptr});
@@ -183,6 +203,7 @@ void launch(const AttentionBackward& p, const BackwardPlan& plan, const Device& 
                             .head_size = narrow(p.head_size),
                             .scale = p.scale});
 
+  if (plan.parts() > 1) sum_parts(stream, p, plan, resources);
   if (way == Way::kDirect || way == Way::kSummed) differentiate_bias(stream, p, plan.dbias, sums, resources);
   if (!p.dsinks) return;
   stream.launch(kRowImage, "sf_attention_sink_gradient_portable", {.blocks = p.heads, .threads = kSinkThreads},

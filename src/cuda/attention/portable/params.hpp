@@ -63,17 +63,28 @@ struct DqSum {
   Tiling tiling;
   int32_t patches;  // across a row
 
-  SF_HOST_DEVICE float* patch(int tile, int strip, int across) const {
-    return data + ((int64_t{tile} * (tiling.rows / 16) + strip) * patches + across) * kPatchFloats;
+  // A tile has `strips` of 16 rows.
+  SF_HOST_DEVICE float* patch(uint32_t tile, int strips, int strip, int across) const {
+    return data + (across * strips + strip) * kPatchFloats +
+           uint64_t{tile} * static_cast<uint32_t>(patches * strips * kPatchFloats);
   }
+};
+
+// When there are few tiles of keys, several blocks share the steps of each, by heads and then by queries. Each counts
+// as a key head of its own, and a last kernel adds up their dk and dv.
+struct Sharing {
+  Divisor parts;  // of a key head
+  Divisor query_parts;
+  Divisor heads;  // query heads of a part
 };
 
 struct BackwardParams {
   Input q, k, v, dout;
-  Rows dk, dv;
-  Rows dbias;  // data is null unless this kernel writes it
+  Rows dk, dv;  // with a head for each part
+  Rows dbias;   // data is null unless this kernel writes it
   Scoring scoring;
   Tiling tiling;
+  Sharing sharing;
   RowSums sums;
   DqSum dq;
   uint32_t* turns;  // null unless dq is summed in a fixed order: a ticket counter, then a word for each tile and warp
@@ -112,6 +123,19 @@ struct RoundParams {
   Side<int32_t> side;
   int32_t sequences, head_size;
   float scale;
+};
+
+// dk and dv from the parts that Sharing leaves, which are dense: (batch, keys, kv_heads, parts, size).
+struct PartSumParams {
+  struct Gradient {
+    Rows target;
+    const void* parts;
+    int32_t size;
+  };
+
+  Gradient gradients[2];
+  Extents chunks;  // batch, keys, kv_heads, and a key's runs of 8 elements in both gradients
+  int32_t parts;
 };
 
 struct SinkGradientParams {

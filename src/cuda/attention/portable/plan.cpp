@@ -36,8 +36,10 @@ void expect_supported(const Device& device, std::initializer_list<const Tensor*>
 
 const auto& choose(const auto& variants, const Attention& p) {
   const bool options = p.softcap != 0 || p.alibi_slopes || p.mask || p.bias || p.dropout_share > 0 || p.page_table;
+  const int64_t least = std::min(p.head_size, p.value_size);
+  const int64_t most = std::max(p.head_size, p.value_size);
   return *std::ranges::find_if(variants, [&](const auto& variant) {
-    return variant.head_size >= std::max(p.head_size, p.value_size) && (variant.options || !options);
+    return variant.head_size >= most && (variant.options || (!options && variant.head_size - least < kRunColumns));
   });
 }
 
@@ -62,6 +64,38 @@ int32_t section_of(const Tiling& tiling, int64_t bytes, int64_t sharing, const D
   const int64_t groups = std::max<int64_t>(tiling.lines / sharing, 1);
   const int64_t most = std::max<int64_t>(device.l2_bytes / kL2Parts / std::max<int64_t>(bytes, 1), 1);
   return static_cast<int32_t>(ceil_div(groups, ceil_div(groups, most)) * sharing);
+}
+
+// Shares the steps of each tile of keys among as many blocks as ends the pass soonest. A block has a multiprocessor to
+// itself, so a few key heads or a short run of keys would otherwise leave most of them idle.
+void share_steps(BackwardPlan& plan, const AttentionBackward& p, const BackwardConfig& config, const Device& device) {
+  constexpr int kEnoughRounds = 4;
+  constexpr int kMostQueryParts = 32;
+  constexpr double kBlockSteps = 6;  // what a block's start, its end and the sum of its parts are worth
+  const int64_t tiles = p.sequences * p.kv_heads * ceil_div(p.typical_keys(), config.keys);
+  if (tiles == 0 || tiles >= kEnoughRounds * device.multiprocessors) return;
+
+  const double mean = p.scores() / static_cast<double>(tiles * config.keys * config.queries);
+  const auto all = static_cast<double>(p.group() * ceil_div(p.typical_queries(), config.queries));
+  const double longest = std::min(all, 2 * mean);
+  const auto cost = [&](int parts) {
+    const auto rounds = static_cast<double>(ceil_div(tiles * parts, device.multiprocessors));
+    return std::max(rounds * (mean / parts + kBlockSteps), longest / parts + kBlockSteps) +
+           (parts > 1 ? kBlockSteps : 0);
+  };
+  const auto consider = [&](int head_parts, int query_parts) {
+    constexpr double kWorthwhile = 0.9;
+    if (cost(head_parts * query_parts) >= kWorthwhile * cost(plan.parts())) return;
+    plan.head_parts = head_parts;
+    plan.query_parts = query_parts;
+  };
+  const int64_t most = 2 * kEnoughRounds * device.multiprocessors / tiles;
+  for (int parts = 2; parts <= std::min(p.group(), most); ++parts) {
+    if (p.group() % parts == 0) consider(parts, 1);
+  }
+  const int head_parts = plan.head_parts;
+  for (int parts = 2; parts <= std::min<int64_t>(kMostQueryParts, most / head_parts); parts *= 2)
+    consider(head_parts, parts);
 }
 
 // Whether every 8 keys of a tile are 16 aligned bytes of a bias or of its gradient.
@@ -143,8 +177,9 @@ BackwardPlan plan(const AttentionBackward& p, const Device& device) {
   BackwardPlan result;
   result.kernel = kernel_name("backward", p, variant.name);
   result.options = variant.options;
-  result.tiling = tiling_of(p, p.cu_seqlens_k, p.keys, p.kv_heads, variant.keys);
-  const int64_t streamed = p.group() * p.queries * (3 * p.head_size + p.value_size) * kElementBytes;
+  share_steps(result, p, variant, device);
+  result.tiling = tiling_of(p, p.cu_seqlens_k, p.keys, p.kv_heads * result.parts(), variant.keys);
+  const int64_t streamed = p.group() * p.queries * (3 * p.head_size + p.value_size) * kElementBytes / result.parts();
   result.tiling.section = p.banded() || p.deterministic ? section_of(result.tiling, streamed, 1, device) : 1;
   result.stages_bias = lies_in_chunks(p.bias, p);
   result.shape = {.blocks = result.tiling.count(), .threads = 2 * kTeamThreads, .shared_bytes = variant.shared_bytes()};
@@ -159,6 +194,10 @@ BackwardPlan plan(const AttentionBackward& p, const Device& device) {
   if (p.deterministic) result.turns = result.reserve<uint32_t>(1 + result.tiling.count() * kTeamWarps);
   result.zero_bytes = static_cast<int64_t>(result.workspace_bytes - result.dq.offset);
 
+  if (result.parts() > 1) {
+    result.dk_parts = result.reserve<uint16_t>(result.parts() * p.dk.elements());
+    result.dv_parts = result.reserve<uint16_t>(result.parts() * p.dv.elements());
+  }
   result.dbias = plan_bias_gradient(result, p, device);
   if (result.dbias.way != BiasGradientPlan::Way::kFused) {
     result.summary = plan_summary(result, p.mask ? p.mask : p.bias, variant.queries, variant.keys);

@@ -49,12 +49,17 @@ struct BiasGradientPlan {
 
 struct BackwardPlan : PassPlan {
   bool options = false;
+  int head_parts = 1;  // as in Sharing
+  int query_parts = 1;
+  Scratch<uint16_t> dk_parts, dv_parts;
   Tiling dq_tiling{};
   int dq_patches = 0;
   Scratch<float> lse, delta, dq;
   Scratch<uint32_t> turns;  // follows dq, and is cleared with it
   int64_t zero_bytes = 0;
   BiasGradientPlan dbias;
+
+  int parts() const { return head_parts * query_parts; }
 };
 
 ForwardPlan plan(const AttentionForward& problem, const Device& device);

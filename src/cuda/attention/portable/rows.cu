@@ -56,7 +56,7 @@ __device__ __forceinline__ void round_dq(const RoundParams& params) {
     WarpTile<16, DqSum::kPatchColumns> patch;
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
-      const float4 values = read_group(sum.patch(tile, strip, across), group);
+      const float4 values = read_group(sum.patch(tile, sum.tiling.rows / 16, strip, across), group);
       float* target = patch.strips[0].values + 4 * group;
       target[0] = values.x, target[1] = values.y, target[2] = values.z, target[3] = values.w;
     }
@@ -65,6 +65,27 @@ __device__ __forceinline__ void round_dq(const RoundParams& params) {
     store_rows<T>(columns, slot, work.first + 16 * strip, work.head, params.head_size - across * DqSum::kPatchColumns,
                   patch, [&](int) { return params.scale; });
   }
+}
+
+template <HalfWidth T>
+__device__ __forceinline__ void sum_parts(const PartSumParams& params) {
+  const int64_t thread = int64_t{blockIdx.x} * kRowKernelThreads + threadIdx.x;
+  int64_t rest = thread;
+  const auto [batch, key, head, chunk] = params.chunks.take_from(rest);
+  if (rest > 0) return;
+  const int of_dk = params.gradients[0].size / 8;
+  const PartSumParams::Gradient& gradient = params.gradients[chunk < of_dk ? 0 : 1];
+  const int column = 8 * (chunk < of_dk ? chunk : chunk - of_dk);
+  const int64_t first = thread / params.chunks.of[3] * params.parts;
+
+  Floats<8> sum{};
+  for (int part = 0; part < params.parts; ++part) {
+    Chunk<T, 8> values;
+    values.load(gradient.parts, (first + part) * gradient.size + column);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum[i] += values.floats()[i];
+  }
+  Chunk<T, 8>::store(sum, gradient.target.at<T>(batch, key, head), column);
 }
 
 #define SF_KERNELS(NAME, PARAMS, THREADS)                                          \
@@ -77,6 +98,7 @@ __device__ __forceinline__ void round_dq(const RoundParams& params) {
     NAME<Float16>(params);                                                         \
   }
 SF_KERNELS(prepare, PrepareParams, kRowKernelThreads)
+SF_KERNELS(sum_parts, PartSumParams, kRowKernelThreads)
 SF_KERNELS(round_dq, RoundParams, kTeamThreads)
 
 // A sink is a key without a value, so its dS is -P delta. A block sums that over one head.

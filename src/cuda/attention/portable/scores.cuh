@@ -50,46 +50,41 @@ struct Sight {
   }
 };
 
-// A block's steps along the other axis, less those that a summary shows to be hidden. The lanes look up 32 at a time.
+struct Step {
+  int index;    // -1: there are no more
+  bool masked;  // the mask may hide some of its scores
+
+  __device__ __forceinline__ explicit operator bool() const { return index >= 0; }
+};
+
+// A block's steps along the other axis, from the last to the first, less those that a summary shows to be hidden.
 template <bool kMaySkip>
 class Steps {
  public:
-  struct Step {
-    int index;    // -1: there are no more
-    bool masked;  // the mask may hide some of its scores
+  __device__ __forceinline__ explicit Steps(Range indices) : left_(indices) {}
 
-    __device__ __forceinline__ explicit operator bool() const { return index >= 0; }
-  };
-
-  __device__ __forceinline__ explicit Steps(int count) : count_(count) {}
-
-  // look_up(index) gives a step's Summary flags.
+  // look_up(index) gives a step's Summary flags. The lanes look up 32 steps at a time.
   template <class LookUp>
   __device__ __forceinline__ Step next(const LookUp& look_up) {
     if constexpr (kMaySkip) {
-      return next_seen(look_up);
+      while (seen_ == 0) {
+        if (left_.empty()) return {-1, false};
+        left_.end -= 32;
+        const int index = left_.end + static_cast<int>(ptx::fresh_thread_index() % 32);
+        const uint32_t flags = index >= left_.begin ? look_up(index) : 0;
+        seen_ = __ballot_sync(kWholeWarp, flags & Summary::kSomeSeen);
+        masked_ = __ballot_sync(kWholeWarp, flags & Summary::kSomeMasked);
+      }
+      const int bit = 31 - __clz(static_cast<int>(seen_));
+      seen_ ^= 1U << bit;
+      return {left_.end + bit, (masked_ >> bit & 1) != 0};
     } else {
-      return {read_ < count_ ? read_++ : -1, false};
+      return {--left_.end >= left_.begin ? left_.end : -1, false};
     }
   }
 
  private:
-  template <class LookUp>
-  __device__ __forceinline__ Step next_seen(const LookUp& look_up) {
-    while (seen_ == 0) {
-      if (read_ >= count_) return {-1, false};
-      const uint32_t flags = read_ + ptx::lane() < count_ ? look_up(read_ + ptx::lane()) : 0;
-      seen_ = __ballot_sync(kWholeWarp, flags & Summary::kSomeSeen);
-      masked_ = __ballot_sync(kWholeWarp, flags & Summary::kSomeMasked);
-      read_ += 32;
-    }
-    const int bit = __ffs(seen_) - 1;
-    seen_ &= seen_ - 1;
-    return {read_ - 32 + bit, (masked_ >> bit & 1) != 0};
-  }
-
-  int count_;
-  int read_ = 0;
+  Range left_;  // not yet looked up
   uint32_t seen_ = 0;
   uint32_t masked_ = 0;
 };

@@ -53,6 +53,14 @@ struct PackedTile {
     for (int strip = 0; strip < kRows / 16; ++strip) strips[strip].unpack(target.strips[strip]);
   }
 
+  // In either type, a negative number's bits are a negative integer.
+  __device__ __forceinline__ void clear_negatives() {
+    for_each_block([](uint32_t(&pairs)[4], int, int) {
+#pragma unroll
+      for (uint32_t& pair : pairs) pair = __vmaxs2(pair, 0);
+    });
+  }
+
   // Calls visit(the four pairs of a block of 16 x 16, strip, step).
   template <class Visit>
   __device__ __forceinline__ void for_each_block(const Visit& visit) {
@@ -80,6 +88,7 @@ struct Line {
   int64_t stride;
   int columns;
 
+  __device__ __forceinline__ Line from_row(int first) const { return {data + first * stride, stride, columns}; }
   __device__ __forceinline__ Line from_column(int first) const {
     return {data + first * kElementBytes, stride, columns - first};
   }
@@ -171,22 +180,29 @@ struct Resident {
   }
 };
 
-// A head that is narrower than its kernel is padded with zeros. The products skip the padding in runs of 32 columns,
-// from this column on: a branch costs a little, and a narrower head has a kernel of its own.
-template <int kWidth>
-inline constexpr int kSureColumns = kWidth <= 64    ? kWidth
-                                    : kWidth <= 128 ? 96
-                                                    : 128;
+// The columns of a head that the products take: kSure, and of the runs from there to kMost those that `size` reaches.
+// Each of these costs a branch, which the compiler cannot move loads across.
+template <int kSure, int kMost>
+struct Runs {
+  int size;
 
-// Calls visit(first step, steps) for the runs of a head of `size` columns.
-template <int kWidth, class Visit>
-__device__ __forceinline__ void for_each_run(int size, const Visit& visit) {
-  visit(0, kSureColumns<kWidth> / 16);
+  // Calls visit(first step, steps), in steps of 16 columns.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
+    visit(0, kSure / 16);
 #pragma unroll
-  for (int first = kSureColumns<kWidth>; first < kWidth; first += 32) {
-    if (first < size) visit(first / 16, 2);
+    for (int first = kSure; first < kMost; first += kRunColumns) {
+      if (first < size) visit(first / 16, kRunColumns / 16);
+    }
   }
-}
+};
+
+// Heads of up to half a kernel's size have a kernel of their own.
+template <auto kConfig>
+using RunsOf = Runs<!kConfig.options           ? kConfig.head_size
+                    : kConfig.head_size == 128 ? 96
+                                               : kConfig.head_size / 2,
+                    kConfig.head_size>;
 
 // Columns 16 block to 16 block + 15 of sum += left right^T, over one step of 16.
 template <HalfWidth T, int kRows, int kColumns, class Left>
@@ -217,21 +233,21 @@ __device__ __forceinline__ void multiply(WarpTile<kRows, kColumns>& sum, const L
   }
 }
 
-// scores = left right^T, over heads of `size` columns.
+// scores = left right^T.
 template <HalfWidth T, int kRows, int kColumns, class Left, int kWidth>
 __device__ __forceinline__ void dot_rows(WarpTile<kRows, kColumns>& scores, const Left& left,
-                                         Tile<kColumns, kWidth> right, int size) {
+                                         Tile<kColumns, kWidth> right, auto runs) {
   scores.clear();
-  for_each_run<kWidth>(size, [&](int first, int steps) { multiply<T>(scores, left, right.right(), first, steps); });
+  runs.for_each([&](int first, int steps) { multiply<T>(scores, left, right.right(), first, steps); });
 }
 
-// sum += weights right, for heads of `size` columns.
+// sum += weights right.
 template <HalfWidth T, int kRows, int kDepth, int kWidth>
 __device__ __forceinline__ void add_weighted_rows(WarpTile<kRows, kWidth>& sum,
                                                   const PackedTile<T, kRows, kDepth>& weights,
-                                                  Tile<kDepth, kWidth> right, int size) {
+                                                  Tile<kDepth, kWidth> right, auto runs) {
   const auto blocks = right.right_transposed();
-  for_each_run<kWidth>(size, [&](int first, int count) {
+  runs.for_each([&](int first, int count) {
 #pragma unroll
     for (int step = 0; step < kDepth / 16; ++step) {
 #pragma unroll
