@@ -148,6 +148,16 @@ def test_version_3s_grouped_heads_in_one_tensor(device):
     judge(run(arguments, attend), arguments)
 
 
+@each_version
+def test_q_k_and_v_interleaved_by_head(device, module):
+    def attend(q, k, v, **_):
+        qkv = torch.stack([q, k, v], dim=3).transpose(2, 3)
+        return find(module, "qkvpacked_func")(qkv, return_attn_probs=True)[:2]
+
+    arguments = Case(20, 20, device=device, kv_heads=4).arguments()
+    judge(run(arguments, attend), arguments)
+
+
 def test_version_2s_block_table(device):
     given = Case(9, 50, device=device, sequences=3, packed="q", page_size=16, limits="key_lengths").arguments()
     cu_seqlens_k = torch.nn.functional.pad(given["key_lengths"].cumsum(0, dtype=torch.int32), (1, 0))

@@ -5,16 +5,18 @@ from typing import Any
 from seqfuse.compat._options import not_built
 from seqfuse.frameworks import Array, Arrays
 from seqfuse.frameworks.base import wrong_type
-from seqfuse.ops._head_padding import needs_padding, padded_attention
+from seqfuse.ops._head_padding import attention_for, needs_padding
 from seqfuse.ops.attention import is_tensor, stacked_attention
 
 
 def attend_to_stack(stack: Array, q: Array, kv_heads: int, **options: Any) -> Arrays:
-    """stacked_attention, for any head size."""
-    if needs_padding(stack):
-        first, k, v = stack.split((stack.shape[2] - 2 * kv_heads, kv_heads, kv_heads), dim=2)
-        return tuple(padded_attention(first if q is None else q, k, v, return_lse=True, **options))
-    return stacked_attention(stack, q, kv_heads, **options)
+    """stacked_attention for any head size, where `stack` may also be (batch, length, 2 or 3, heads, head_size)."""
+    has_parts = stack.ndim == 5
+    if not needs_padding(stack) and not (has_parts and stack.stride(2) != kv_heads * stack.stride(3)):
+        return stacked_attention(stack.flatten(2, 3) if has_parts else stack, q, kv_heads, **options)
+    parts = stack.unbind(2) if has_parts else stack.split((stack.shape[2] - 2 * kv_heads, kv_heads, kv_heads), dim=2)
+    q, k, v = parts[0] if q is None else q, parts[-2], parts[-1]
+    return tuple(attention_for(q, v)(q, k, v, return_lse=True, **options))
 
 
 def expect_axes(array: Array, name: str, *axes: str | int) -> None:

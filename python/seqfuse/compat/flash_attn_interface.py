@@ -116,14 +116,14 @@ def flash_attn_qkvpacked_func(
     refuse_fp8(qkv, None, q_descale, k_descale, v_descale)
     if num_heads_q is None or len(qkv.shape) == 5:
         expect_axes(qkv, "qkv", "batch", "length", 3, "heads", "head_size")
-        stack, kv_heads = qkv.flatten(2, 3), qkv.shape[3]
+        kv_heads = qkv.shape[3]
     else:
         expect_axes(qkv, "qkv", "batch", "length", "num_heads_q + 2 * kv_heads", "head_size")
-        stack, kv_heads = qkv, (qkv.shape[2] - num_heads_q) // 2
+        kv_heads = (qkv.shape[2] - num_heads_q) // 2
         if min(num_heads_q, kv_heads) < 1 or num_heads_q + 2 * kv_heads != qkv.shape[2]:
             raise ValueError(f"num_heads_q: got {num_heads_q}, expected qkv's {qkv.shape[2]} heads less 2 * kv_heads")
     results = attend_to_stack(
-        stack,
+        qkv,
         None,
         kv_heads,
         causal=causal,

@@ -10,14 +10,14 @@ _MULTIPLE = 8
 
 def attention_for(q: Array, v: Array) -> Any:
     """The function that runs these tensors on tuned kernels."""
-    return padded_attention if needs_padding(q) or needs_padding(v) else attention
+    return _padded_attention if needs_padding(q) or needs_padding(v) else attention
 
 
 def needs_padding(array: Array) -> bool:
     return is_tensor(array) and array.is_cuda and array.ndim > 0 and array.shape[-1] % _MULTIPLE != 0
 
 
-def padded_attention(q: Array, k: Array, v: Array, *, scale: float | None, return_lse: bool, **options: Any) -> Any:
+def _padded_attention(q: Array, k: Array, v: Array, *, scale: float | None, return_lse: bool, **options: Any) -> Any:
     """attention on copies of torch tensors whose heads are filled up with zeros."""
     from torch.nn.functional import pad
 

@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
         leading, (query, key, value) = _as_heads_of_one_batch(query, key, value, enable_gqa)
 
     mask = bias = None
-    top_left = True
+    top_left = is_causal
     if attn_mask is not None and _is_causal_bias(attn_mask):
         is_causal, top_left = True, _is_top_left(attn_mask, is_causal, query.shape[2], key.shape[2])
     elif attn_mask is not None:

@@ -48,7 +48,7 @@ def flash_attn_kvpacked_func(
     """kv is (batch, keys, 2, kv_heads, head_size)."""
     expect_axes(kv, "kv", "batch", "keys", 2, "kv_heads", "head_size")
     options = _options(kv, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    results = attend_to_stack(kv.flatten(2, 3), q, kv.shape[3], **options)
+    results = attend_to_stack(kv, q, kv.shape[3], **options)
     return _with_probs(results, q, kv[:, :, 0], options) if return_attn_probs else results[0]
 
 
@@ -66,7 +66,7 @@ def flash_attn_qkvpacked_func(
     """qkv is (batch, length, 3, heads, head_size)."""
     expect_axes(qkv, "qkv", "batch", "length", 3, "heads", "head_size")
     options = _options(qkv, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    results = attend_to_stack(qkv.flatten(2, 3), None, qkv.shape[3], **options)
+    results = attend_to_stack(qkv, None, qkv.shape[3], **options)
     return _with_probs(results, qkv[:, :, 0], qkv[:, :, 1], options) if return_attn_probs else results[0]
 
 
@@ -122,7 +122,7 @@ def flash_attn_varlen_kvpacked_func(
     options = _options(kv, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     _add_boundaries(options, cu_seqlens_q, cu_seqlens_k)
     q = as_batch(q, "q", cu_seqlens_q)
-    results = attend_to_stack(kv.flatten(1, 2)[None], q, kv.shape[2], **options)
+    results = attend_to_stack(kv[None], q, kv.shape[2], **options)
     if return_attn_probs:
         return _with_probs(results, q, kv[None, :, 0], options, max_seqlen_q, max_seqlen_k)
     return results[0].squeeze(0)
@@ -145,7 +145,7 @@ def flash_attn_varlen_qkvpacked_func(
     expect_axes(qkv, "qkv", "total", 3, "heads", "head_size")
     options = _options(qkv, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     _add_boundaries(options, cu_seqlens, cu_seqlens)
-    results = attend_to_stack(qkv.flatten(1, 2)[None], None, qkv.shape[2], **options)
+    results = attend_to_stack(qkv[None], None, qkv.shape[2], **options)
     if return_attn_probs:
         return _with_probs(results, qkv[None, :, 0], qkv[None, :, 1], options, max_seqlen, max_seqlen)
     return results[0].squeeze(0)
