@@ -131,13 +131,14 @@ def record_calls() -> Iterator[list[Call]]:
 
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Says which kernel op(*args, **kwargs) would use, and why. It runs no kernel and changes no argument.
+    """Says which kernel op(*args, **kwargs) would use, and why. It runs no kernel, so an operator changes nothing.
 
-    `op` is one of seqfuse's operators, its name, or a function of seqfuse.compat's. A call that would raise does so.
+    `op` is one of seqfuse's operators or its name. A call that would raise does so. Any other function is run with the
+    operators that it calls leaving their results unset.
     """
     package = sys.modules["seqfuse"]
     known = [name for name in package.__all__ if _is_operator(getattr(package, name))]
-    function = getattr(package, op) if op in known else op
+    function = getattr(package, op) if isinstance(op, str) and op in known else op
     if not callable(function):
         error = ValueError if isinstance(op, str) else TypeError
         raise error(f"op: got {op!r}, expected a function or one of {', '.join(known)}")

@@ -248,7 +248,7 @@ class TestTransformers:
         monkeypatch.setattr(module, "mamba_selective_scan", fused)
         assert kinds(self.run(model, device)) == ["selective_scan seqfuse 2"]
 
-    def test_the_chunked_fallbacks(self, transformers, device):
+    def test_the_chunked_fallbacks(self, transformers, device, monkeypatch):
         def fallback(model, name):
             return inspect.unwrap(
                 getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
@@ -260,6 +260,8 @@ class TestTransformers:
         assert kinds(traced(chunked, q, k, v, g, beta)) == ["delta_rule chunked 1"]
         assert kinds(traced(step, *(each[:, :1] for each in (q, k, v, g, beta)))) == ["delta_rule step 1"]
         assert kinds(traced(fallback("mamba2", "mamba2_chunk_scan"), q, -g, g[0, 0], k, v, 16)) == ["ssd chunked 1"]
+        monkeypatch.setitem(chunked.__globals__, "is_torchdynamo_exporting", lambda: True)  # it then solves row by row
+        assert kinds(traced(chunked, q, k, v, g, beta)) == ["delta_rule chunked 1"]
 
 
 PROGRAM = """
@@ -306,6 +308,10 @@ class TestCommand:
         assert f"running __main__ {report['source']['arguments']}" in output.err
         assert ("KeyError: 'its own'" in output.err) == ("raise" in words)
         assert all("program.py:" in site["location"] for site in report["sites"])
+
+    def test_a_flag_in_the_wrong_place_is_pointed_out(self, capsys):
+        assert main(["trace", "program.py", "unfused", "--require-fused"]) == 0
+        assert "went to the program and checked nothing" in capsys.readouterr().out
 
     def test_files(self, tmp_path, capsys, monkeypatch):
         monkeypatch.setattr(Ceilings, "both", lambda self: {"flops_per_second": 1e11, "bytes_per_second": 1e10})

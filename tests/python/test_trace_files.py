@@ -170,6 +170,15 @@ def test_kernels_belong_to_the_operators_that_launched_them(read):
     assert (site["seconds"], site["share"]) == pytest.approx((60e-6, 0.6))
 
 
+@pytest.mark.parametrize(("region", "found"), [("Torch-Compiled Region: 0/0", 1), ("forward", 0)])
+def test_a_compiled_graph_on_a_cpu_hides_its_softmax(read, region, found):
+    host = {"ph": "X", "cat": "cpu_op", "pid": 1, "tid": 1}
+    events = [host | {"name": region, "ts": 0, "dur": 99}]
+    for start, dims in ((10, [[8, 32, 16], [8, 16, 40]]), (50, [[8, 32, 40], [8, 40, 16]])):
+        events.append(host | {"name": "aten::bmm", "ts": start, "dur": 9, "args": {"Input Dims": dims}})
+    assert kinds(read(json.dumps(events))) == ["attention matmul_softmax_matmul 1"] * found
+
+
 # An NPU's kernels: name, type, microseconds, input shapes.
 NPU = [
     ("aclnnAddmm_MatMulCommon_MatMulV2", "MatMulV2", 25.5, "256,512;512,512"),

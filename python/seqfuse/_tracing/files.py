@@ -35,7 +35,7 @@ def read_profile(path: Path, progress: Callable[[str], None] = lambda text: None
                 raise _too_large()
             return _read_text(_decoded(_unzipped(_blocks(file, size, progress))))
     except OSError as error:
-        raise ProfileError(error.strerror or str(error)) from None
+        raise ProfileError(f"it cannot be read: {error.strerror or error}") from None
 
 
 def _read_text(pieces: Iterator[str]) -> Profile:

@@ -14,6 +14,7 @@ _ATTENTION = re.compile(r"M[^M?S]{0,12}(S|e[^M?S]{0,2}s)[^M?S]{0,8}(?=M)")
 _ATTENTION_UNSEEN = re.compile(r"M[^M?S]{0,6}S[^M?S]{0,4}M")  # with no shapes to confirm it
 _LOOP = re.compile(r"(.{1,48}?)\1{3,}")
 _SEGMENT_SUM = re.compile(r"kc.{0,4}ke")  # the log of SSD's decay between each two tokens of a chunk
+_UNBIND_REACH = 64  # how far before a loop its tokens may have been split apart
 _LEAST_ROUNDS_UNSEEN = 8
 _LEAST_ROUNDS_OF_KERNELS = 16
 
@@ -144,7 +145,7 @@ def _loop(run: _Run, found: re.Match[str]) -> Match | None:
     if update.is_kernel:
         walks = rounds >= _LEAST_ROUNDS_OF_KERNELS and reads_out and "o" not in body
     else:
-        before = run.between(0, found.start() + 1)
+        before = run.between(max(found.start() - _UNBIND_REACH, 0), found.start() + 1)
         picks = [step for step in before if step.name.lower() == "aten::unbind"]
         picks += [step for step in run.between(second, second + len(body)) if step.action is Action.PICK]
         lengths = {size for step in picks for shape in step.inputs.shapes for size in shape}

@@ -87,7 +87,7 @@ class Recording:
 def _every_thread() -> Any:
     """Before torch 2.9 the profiler follows only the thread that starts it, and autograd's."""
     try:
-        return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[call-arg]
+        return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
     except TypeError:
         return None
 

@@ -186,7 +186,7 @@ class _Finder:
     def _add_backward_passes(self) -> None:
         if not self.forward:
             return
-        times: dict[str, dict[int, float]] = {"host": collections.Counter(), "device": collections.Counter()}
+        times: dict[str, dict[int, float]] = {clock: collections.defaultdict(float) for clock in ("host", "device")}
         for number, host, device in zip(self.node_numbers, self.node_host_times, self.node_device_times, strict=True):
             times["host"][number] += host
             times["device"][number] += device

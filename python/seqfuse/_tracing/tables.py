@@ -62,7 +62,7 @@ class _Table:
         self.header = header
         self.columns = _columns_of(header)
         self.profile = Profile("ascend_csv", ascend=True)
-        self.scale = {key: self._unit(key) for key in ("start", "duration") if key in self.columns}
+        self.scale: dict[str, float] = {key: self._unit(key) for key in self.columns if key in ("start", "duration")}
         self.streams: list[tuple[str, str]] = []
         self._known: dict[tuple[str, str], tuple[str, str]] = {}
 

@@ -104,7 +104,7 @@ def side_by_side(fused: Sequence[Timeline], unfused: Sequence[Timeline]) -> Mark
 
 
 def _timeline(timeline: Timeline, scale: float, good: bool) -> Markup:
-    times: dict[str, float] = collections.Counter()
+    times: dict[str, float] = collections.defaultdict(float)
     for span in timeline.spans:
         times[short_name(span.name)] += span.duration
     longest = sorted(times, key=times.__getitem__, reverse=True)[: len(_PALETTE)]

@@ -77,6 +77,10 @@ def _run(arguments: argparse.Namespace) -> int:
     result = report.analyse(profile, output.progress)
     if program and not result.sites:
         result.notes.append("Child processes are not traced. Under a launcher, put seqfuse.trace() in the script.")
+    if "--require-fused" in program and not arguments.require_fused:
+        result.notes.append(
+            f"--require-fused came after {printable(name)}, so it went to the program and checked nothing."
+        )
 
     passed = not status and (result.fused or not arguments.require_fused)
     output.print(str(result))

@@ -57,7 +57,7 @@ def torch() -> Findings:
     import torch
 
     yield {"version": str(torch.__version__), "cuda": torch.version.cuda, "threads": torch.get_num_threads()}
-    yield {"imported": True, "hip": getattr(torch.version, "hip", None)}
+    yield {"imported": True}
     count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
     yield {"gpus": count, "archs": torch.cuda.get_arch_list() if count else []}
     if count:

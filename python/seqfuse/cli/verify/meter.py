@@ -24,7 +24,7 @@ class Meter(TorchDispatchMode):
     allocator raises when memory runs out. On a CPU the system would kill the process, so there this raises first."""
 
     def __init__(self, device: str) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.moved = 0
         self._guards = device == "cpu"
         self._unchecked = 0

@@ -76,7 +76,8 @@ def _error(result: Result) -> str | None:
 
 
 def _kernels(ours: Form, unfused: Form, device: str) -> str:
-    names = ", ".join(shortened(short_name(kernel.name), 60) for kernel in ours.kernels[:6]) or "none"
+    launched = [kernel.name for kernel in ours.kernels if not kernel.name.startswith("Memset")]
+    names = ", ".join(shortened(short_name(name), 60) for name in launched[:6]) or "none"
     count = counted(sum(kernel.calls for kernel in unfused.kernels), "kernel" if device == "cuda" else "operator")
     return f"{names}, by torch's profiler" + f" (unfused: {count})" * (unfused.skipped is None)
 
