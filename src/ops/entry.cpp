@@ -47,6 +47,17 @@ sf_context read_context(const sf_context* context) {
   return result;
 }
 
+void blame_settings(Plan& plan, const cpu::Device& device) {
+  if (device.isa != cpu::supported_isas().front())
+    plan.reason = "the cpu_isa setting rules out a wider instruction set";
+}
+
+void blame_settings(Plan& plan, const cuda::Device& device) {
+  if (device.portable && device.arch == 90 && plan.kernel.find("_portable") != std::string::npos) {
+    plan.reason = "the cuda_path setting is \"portable\"";
+  }
+}
+
 void expect_checkpoints(const Tensor& checkpoints, const Plan& plan) {
   if (checkpoints.rank != 1 || checkpoints.shape[0] < plan.checkpoint_elements) {
     expect_shape(checkpoints, {{"checkpoint_elements", plan.checkpoint_elements}});

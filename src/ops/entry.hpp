@@ -36,6 +36,11 @@ namespace detail {
 void read_struct(const void* source, void* target, size_t target_size, const char* name);
 
 sf_context read_context(const sf_context* context);
+
+// Gives a plan its reason if it is a setting that keeps it off the fastest kernel.
+void blame_settings(Plan& plan, const cpu::Device& device);
+void blame_settings(Plan& plan, const cuda::Device& device);
+
 void expect_checkpoints(const Tensor& checkpoints, const Plan& plan);
 Resources resources_for(const Plan& plan, const sf_context& context);
 void write_plan(const Plan& plan, double flops, double bytes, sf_plan* target);
@@ -49,10 +54,7 @@ sf_status with_plan(const Args* given_args, const sf_context* given_context, con
     const Problem problem = Problem::check(args);
     const auto on = [&](const auto& device) {
       auto chosen = plan(problem, device);
-      if constexpr (requires { device.isa; }) {
-        if (device.isa != cpu::supported_isas().front())
-          chosen.reason = "the cpu_isa setting rules out a wider instruction set";
-      }
+      blame_settings(chosen, device);
       if constexpr (requires { problem.checkpoints; }) expect_checkpoints(problem.checkpoints, chosen);
       visit(problem, chosen, device, context);
     };
