@@ -95,16 +95,18 @@ def _packing(module: nn.Module, kwargs: dict[str, Any], batch: int, queries: int
     if kwargs.get("cu_seq_lens_q") is not None and kwargs.get("cu_seq_lens_k") is not None:
         return {"cu_seqlens_q": kwargs["cu_seq_lens_q"], "cu_seqlens_k": kwargs["cu_seq_lens_k"]}
     positions = kwargs.get("position_ids")
-    if queries == 1 or queries != keys or positions is None or is_tracing():
+    if queries < 2 or queries != keys or positions is None or is_tracing():
         return {}
     if positions.shape not in ((1, queries), (batch, queries)):
         return {}
     stamp = batch, None if positions.is_inference() else positions._version
     reader, last_stamp, starts = _packings.get(positions, (None, None, None))
     if reader == id(module) or stamp != last_stamp:
-        starts = boundaries((positions == positions.amin(dim=1, keepdim=True)).expand(batch, -1))
+        starts = None
+        if positions.diff().min().item() <= 0:  # rarely, and a GPU idles for as long as this takes
+            starts = boundaries((positions == positions.amin(dim=1, keepdim=True)).expand(batch, -1))
         _packings[positions] = id(module), stamp, starts
-    return {} if len(starts) == batch + 1 else {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+    return {} if starts is None else {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
 
 
 AttentionInterface.register("seqfuse", _attend)
