@@ -264,6 +264,15 @@ def activation_checkpointing_and_autocast(device):
     assert error <= 0.01 * size, f"error {error:.3g} in a norm of {size:.3g}"
 
 
+@check
+def a_compiled_function_may_call_them(device):
+    def function(x):
+        return parallel.ring_attention(x * 2, x, x, causal=True) + 1
+
+    x = tokens(device, 1, 4, 1, 64)
+    assert torch.equal(torch.compile(function, backend="eager")(x), function(x))
+
+
 def expect_error(message, function, *arguments, **keywords):
     with pytest.raises(ValueError, match=f"^{re.escape(message)}"):
         function(*arguments, **keywords)
@@ -330,7 +339,7 @@ def data_parallel(device, wrap):
 
 
 @check
-def data_parallel_in_mixed_precision(device):
+def data_parallel_fsdp_in_mixed_precision(device):
     """FSDP hands a layer every weight in bfloat16, even those that it would keep in float32."""
     ours, theirs = model(device), model(device)
     theirs.load_state_dict(ours.state_dict())
@@ -346,7 +355,9 @@ def data_parallel_in_mixed_precision(device):
 
 
 def names(device):
-    return [name for name in CHECKS if device == "cpu" or not name.startswith("data_parallel")]
+    """FSDP's fully_shard came with torch 2.6."""
+    left_out = "data_parallel" if device == "cuda" else "fsdp" if torch.__version__ < "2.6" else None
+    return [name for name in CHECKS if left_out is None or left_out not in name]
 
 
 def through_the_host(operations, send=dist.batch_isend_irecv):

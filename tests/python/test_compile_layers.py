@@ -88,8 +88,10 @@ def test_recompute_saves_memory_under_a_compiler_too(name):
             return tensor
 
         layer = torch.compile(MIXERS[name](recompute=recompute), fullgraph=True, backend="aot_eager")
+        x = tokens("cpu", 1, 256).requires_grad_()
+        layer(x)  # compiles it
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            layer(tokens("cpu", 1, 256).requires_grad_())
+            layer(x)
         return sum(storages.values())
 
     assert saved_bytes(False) - saved_bytes(True) >= 256 * 2 * WIDTH * 4  # the convolution's output at least

@@ -17,6 +17,6 @@ def in_one_dtype(*tensors: Any) -> tuple[Any, ...]:
     """Tensors whose dtypes differ, in autocast's dtype or else in float32. The first is a tensor; None passes."""
     dtype = tensors[0].dtype
     for each in tensors:
-        if getattr(each, "dtype", dtype) is not dtype:
+        if isinstance(each, Tensor) and each.dtype is not dtype:
             return FRAMEWORK.autocast(*map(widened, tensors))
     return tensors

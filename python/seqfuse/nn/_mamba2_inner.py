@@ -28,14 +28,12 @@ class Sizes(NamedTuple):
     groups: int
     state: int
 
-    @property
     def conv_channels(self) -> int:
         return self.heads * self.head_size + 2 * self.groups * self.state
 
-    @property
     def parts(self) -> tuple[int, int, int, int]:
         """The channels of the MLP's inputs, of z, of [x, B, C] and of dt."""
-        return 2 * self.mlp, self.heads * self.head_size, self.conv_channels, self.heads
+        return 2 * self.mlp, self.heads * self.head_size, self.conv_channels(), self.heads
 
     def split_xBC(self, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         heads, groups = (self.heads, self.head_size), (self.groups, self.state)
@@ -67,10 +65,9 @@ def mamba2_inner(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output and the scan's final state or None. out_proj is in projected's dtype, or in autocast's."""
     (projected,) = FRAMEWORK.autocast(projected)
-    weights = weights._replace(
-        out_proj=None if weights.out_proj is None else weights.out_proj.to(projected.dtype),
-        out_bias=None if weights.out_bias is None else weights.out_bias.to(projected.dtype),
-    )
+    conv, conv_bias, dt_bias, A, D, norm, *projection = weights
+    projection = [None if each is None else each.to(projected.dtype) for each in projection]
+    weights = Weights(conv, conv_bias, dt_bias, A, D, norm, *projection)
     if not FRAMEWORK.is_traced(projected):
         results: Any = FRAMEWORK.run(_Mamba2Inner, (projected, *sequences, *weights), (options, with_final_state))
         return results  # type: ignore[no-any-return]
@@ -78,7 +75,7 @@ def mamba2_inner(
     def convolve(xBC: Tensor) -> Any:
         return causal_conv1d_call(FRAMEWORK, _conv_inputs(xBC, weights, sequences), options.activation, False).mT
 
-    mlp, z, xBC, dt = projected.split(options.sizes.parts, dim=-1)
+    mlp, z, xBC, dt = projected.split(options.sizes.parts(), dim=-1)
     y, final_state = scan(recomputed(True, convolve, xBC), z, dt, weights, options, sequences, with_final_state)
     return _project_out(recomputed(True, lambda y: finish(y, z, mlp, weights.norm, options), y), weights), final_state
 
@@ -133,7 +130,7 @@ class _Mamba2Inner(Operator):
     @staticmethod
     def forward(framework: Framework, arrays: Arrays, call: tuple[Options, bool], training: bool) -> Arrays:
         sequences, weights, (options, keep) = arrays[1:4], Weights(*arrays[4:]), call
-        mlp, z, xBC, dt = arrays[0].split(options.sizes.parts, dim=-1)
+        mlp, z, xBC, dt = arrays[0].split(options.sizes.parts(), dim=-1)
         convolved, _ = causal_conv1d_forward(framework, _conv_inputs(xBC, weights, sequences), options.activation)
         inputs = _scan_inputs(convolved.mT, z, dt, weights, options, sequences)
         y, final_state, checkpoints = ssd.ssd_forward(framework, inputs, _scan_options(options), keep, training)
@@ -159,8 +156,8 @@ def _backward(
 ) -> tuple[Any, ...]:
     sequences, weights = others[:3], Weights(*others[3:])
     dprojected = FRAMEWORK.empty(projected, projected.shape)
-    mlp, z, xBC, dt = projected.split(options.sizes.parts, dim=-1)
-    dmlp, dz, dxBC, ddt = dprojected.split(options.sizes.parts, dim=-1)
+    mlp, z, xBC, dt = projected.split(options.sizes.parts(), dim=-1)
+    dmlp, dz, dxBC, ddt = dprojected.split(options.sizes.parts(), dim=-1)
     dy, dnorm, dout_proj, dout_bias = _finish_backward(dout, y, z, mlp, weights, options, dz, dmlp)
 
     conv_inputs = _conv_inputs(xBC, weights, sequences)

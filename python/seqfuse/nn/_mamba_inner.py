@@ -52,17 +52,16 @@ def mamba_inner(xz: Tensor, weights: Weights, selection: Selection, options: Opt
     """From (batch, 2 * channels, length) to (batch, length, features). The projections are in xz's dtype, or in that of
     autocast."""
     (xz,) = FRAMEWORK.autocast(xz)
-    weights = weights._replace(
-        x_proj=weights.x_proj.to(xz.dtype),
-        out_proj=weights.out_proj.to(xz.dtype),
-        out_bias=None if weights.out_bias is None else weights.out_bias.to(xz.dtype),
-    )
-    selection = selection._replace(delta_proj=selection.delta_proj.to(xz.dtype))
+    conv, conv_bias, x_proj, A, D, delta_bias, out_proj, out_bias = weights
+    out_bias = None if out_bias is None else out_bias.to(xz.dtype)
+    weights = Weights(conv, conv_bias, x_proj.to(xz.dtype), A, D, delta_bias, out_proj.to(xz.dtype), out_bias)
+    delta_proj, *others = selection
+    selection = Selection(delta_proj.to(xz.dtype), *others)
     if options.recompute and not FRAMEWORK.is_traced(xz) and FRAMEWORK.needs_grad(xz, *weights, *selection):
         out: Tensor = FRAMEWORK.run(_MambaInner, (xz, *weights, *selection), options)[0]
         return out
 
-    def convolve_and_select(x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def convolve_and_select(x: Tensor) -> Any:
         u = causal_conv1d(x, weights.conv, weights.conv_bias, activation="silu")
         return u, _select(project(weights.x_proj, u), weights.A, selection, options)
 
@@ -97,13 +96,13 @@ def _project_out(y: Tensor, weights: Weights) -> Tensor:
 def _select(projected: Tensor, A: Tensor, selection: Selection, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """Returns (delta, B, C)."""
 
-    def normalised(values: Tensor, weight: Tensor | None) -> Tensor:
+    def normalised(values: Tensor, weight: Any) -> Tensor:
         if weight is None:
             return values
         result: Tensor = rms_norm(values.transpose(1, 2).contiguous(), weight, eps=options.norm_eps)
         return result.transpose(1, 2) if _is_channel_last(values) else result.transpose(1, 2).contiguous()
 
-    def coupling(given: Tensor | None, bias: Tensor | None, norm: Tensor | None) -> Tensor:
+    def coupling(given: Any, bias: Any, norm: Any) -> Any:
         if given is not None:
             return given if given.ndim == 2 else given.to(projected.dtype)
         values = next(parts)

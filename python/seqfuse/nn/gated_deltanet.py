@@ -221,7 +221,7 @@ class GatedDeltaNet(GatedDeltaNetBase):
     def _continue(self, tokens: Tensor, cu_seqlens: Tensor | None, memory: Memory | None) -> Tensor:
         if memory is None:
             return self._mix(tokens, None, cu_seqlens, False)[0]
-        past = memory._replace(recurrent_state=sequences.snapshot(memory.recurrent_state, torch.float32))
+        past = Memory(memory.conv_states, sequences.snapshot(memory.recurrent_state, torch.float32))
         out, latest = self._mix(tokens, past, cu_seqlens, True)
         assert latest is not None
         for old, new in zip((*memory[0], memory[1]), (*latest[0], latest[1]), strict=True):

@@ -192,8 +192,8 @@ class MambaBase(nn.Module):
             raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
         FRAMEWORK.check(cache.conv_state, "conv_state")
         slots = cache.conv_state.shape[:1] if batch is None else (batch,)
-        for name, state, width in zip(cache._fields, cache, (self.d_conv, self.d_state), strict=True):
-            expect_state(name, state, (*slots, self.d_inner, width), self.D.device)
+        expect_state("conv_state", cache.conv_state, (*slots, self.d_inner, self.d_conv), self.D.device)
+        expect_state("ssm_state", cache.ssm_state, (*slots, self.d_inner, self.d_state), self.D.device)
 
 
 class Mamba(MambaBase):

@@ -72,8 +72,8 @@ class Mamba2Base(nn.Module):
         self.dt_limit, self.recompute = dt_limit, recompute
         self._sizes = Sizes(self.d_inner - self.d_ssm, self.nheads, headdim, ngroups, d_state)
 
-        channels = self._sizes.conv_channels
-        self.in_proj = nn.Linear(d_model, sum(self._sizes.parts), bias, device, dtype)
+        channels = self._sizes.conv_channels()
+        self.in_proj = nn.Linear(d_model, sum(self._sizes.parts()), bias, device, dtype)
         self.conv1d = nn.Conv1d(
             channels, channels, d_conv, padding=d_conv - 1, groups=channels, bias=conv_bias, device=device, dtype=dtype
         )
@@ -110,11 +110,11 @@ class Mamba2Base(nn.Module):
     ) -> Tensor:
         """With seq_idx, the cache is only written."""
         projected = self.in_proj(tokens)
-        weights, options = self._weights(), self._options()
         if cache is None and self.recompute:
-            weights = weights._replace(out_proj=self.out_proj.weight, out_bias=self.out_proj.bias)
-            return mamba2_inner(projected, weights, options, (None, cu_seqlens, seq_idx))[0]
-        mlp, z, xBC, dt = projected.split(self._sizes.parts, dim=-1)
+            weights = self._weights(self.out_proj.weight, self.out_proj.bias)
+            return mamba2_inner(projected, weights, self._options(), (None, cu_seqlens, seq_idx))[0]
+        weights, options = self._weights(), self._options()
+        mlp, z, xBC, dt = projected.split(self._sizes.parts(), dim=-1)
         conv_state = state = None
         if cache is not None and seq_idx is None:
             conv_state, state = cache.conv_state, sequences.snapshot(cache.ssm_state, torch.float32)
@@ -132,7 +132,7 @@ class Mamba2Base(nn.Module):
     def _step(self, token: Tensor, state_indices: Tensor | None, cache: MambaCache) -> Tensor:
         """Mixes (batch, d_model), and moves the cache on in place."""
         weights, options = self._weights(), self._options()
-        mlp, z, xBC, dt = self.in_proj(token).split(self._sizes.parts, dim=-1)
+        mlp, z, xBC, dt = self.in_proj(token).split(self._sizes.parts(), dim=-1)
         x, B, C = self._sizes.split_xBC(sequences.convolve_step(xBC, self.conv1d, cache.conv_state, state_indices))
         heads = self.nheads, self.headdim
         limited = tuple(self.dt_limit) != NO_LIMIT
@@ -154,7 +154,7 @@ class Mamba2Base(nn.Module):
         out: Tensor = self.out_proj(finish(y, z, mlp, weights.norm, options))
         return out
 
-    def _weights(self) -> Weights:
+    def _weights(self, out_proj: Tensor | None = None, out_bias: Tensor | None = None) -> Weights:
         return Weights(
             conv=self.conv1d.weight.squeeze(1),
             conv_bias=self.conv1d.bias,
@@ -162,13 +162,15 @@ class Mamba2Base(nn.Module):
             A=-self.A_log.float().exp(),
             D=self.D.view(self.nheads, self.headdim) if self.D_has_hdim else self.D,
             norm=self.norm.weight if self.rmsnorm else None,
+            out_proj=out_proj,
+            out_bias=out_bias,
         )
 
     def _options(self) -> Options:
         return Options(self._sizes, self.dt_limit, self.norm.eps if self.rmsnorm else 0.0, self.norm_before_gate)
 
     def _cache_shapes(self, slots: int) -> tuple[tuple[int, ...], ...]:
-        return (slots, self._sizes.conv_channels, self.d_conv), (slots, self.nheads, self.headdim, self.d_state)
+        return (slots, self._sizes.conv_channels(), self.d_conv), (slots, self.nheads, self.headdim, self.d_state)
 
     def _expect_input(self, tokens: Tensor, *axes: str, name: str = "hidden_states") -> None:
         expect_tokens(name, tokens, axes, "d_model", self.d_model)
@@ -178,9 +180,9 @@ class Mamba2Base(nn.Module):
         if not isinstance(cache, MambaCache):
             raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
         FRAMEWORK.check(cache.conv_state, "conv_state")
-        shapes = self._cache_shapes(cache.conv_state.shape[0] if slots is None else slots)
-        for name, state, shape in zip(cache._fields, cache, shapes, strict=True):
-            expect_state(name, state, shape, self.D.device)
+        conv_shape, ssm_shape = self._cache_shapes(cache.conv_state.shape[0] if slots is None else slots)
+        expect_state("conv_state", cache.conv_state, conv_shape, self.D.device)
+        expect_state("ssm_state", cache.ssm_state, ssm_shape, self.D.device)
 
 
 class Mamba2(Mamba2Base):

@@ -75,7 +75,7 @@ class GatedDeltaNet(GatedDeltaNetBase):
         remember = bool(use_cache) and past_key_values is not None
         latest: Memory | None = None
 
-        def mix(tokens: Tensor, boundaries: Tensor | None) -> Tensor:
+        def mix(tokens: Tensor, boundaries: Any) -> Tensor:
             nonlocal latest
             out, latest = self._mix(tokens, past, boundaries, remember)
             return out

@@ -65,7 +65,7 @@ class Mamba(MambaBase):
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
         self._expect_input(hidden_states, "batch", "length")
-        cache = None if inference_params is None else cache_in(inference_params, self, len(hidden_states))
+        cache = None if inference_params is None else cache_in(inference_params, self, hidden_states.shape[0])
         return self._mix(hidden_states, cache)
 
     def step(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:

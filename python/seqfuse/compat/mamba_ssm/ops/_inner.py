@@ -79,7 +79,7 @@ mamba_inner_ref = _with_peer_signature(reference, "mamba_inner_ref", "mamba_inne
 def _check(given: dict[str, Any]) -> None:
     """Refuses the arguments for which a matrix product or a split would otherwise be left to complain."""
 
-    def expect(name: str, **axes: int | None) -> Any:
+    def expect(name: str, **axes: Any) -> Any:
         FRAMEWORK.check(given[name], name)
         shape = tuple(given[name].shape)
         if len(shape) != len(axes) or any(
