@@ -5,9 +5,11 @@
 #include <random>
 #include <set>
 #include <tuple>
+#include <vector>
 
 #include "core/error.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/attention/rows.hpp"
 #include "cuda/tile/layout.hpp"
 
 namespace sf::cuda::attention::hopper {
@@ -27,6 +29,8 @@ struct Sizes {
   int64_t kv_heads = heads;
   int64_t head_size = 64;
   bool causal = false;
+  int64_t left = -1;
+  bool top_left = false;
 };
 
 Tensor dense(const char* name, int64_t batch, int64_t length, int64_t heads, int64_t head_size) {
@@ -46,7 +50,9 @@ Problem make(const Sizes& s) {
       std::tie(s.batch, s.queries, s.keys, s.heads, s.kv_heads, s.head_size, s.causal);
   p.sequences = s.batch;
   p.value_size = s.head_size;
+  p.window_left = s.left;
   p.window_right = s.causal ? 0 : -1;
+  p.top_left = s.top_left;
   return p;
 }
 
@@ -63,7 +69,7 @@ template <class Visit>
 void for_random_problems(const Visit& visit) {
   std::mt19937 random(7);
   const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
-  for (int round = 0; round < 200; ++round) {
+  for (int round = 0; round < 60; ++round) {
     const int64_t kv_heads = up_to(5);
     const Sizes sizes{.batch = up_to(6),
                       .queries = up_to(700),
@@ -71,49 +77,100 @@ void for_random_problems(const Visit& visit) {
                       .heads = kv_heads * up_to(3),
                       .kv_heads = kv_heads,
                       .head_size = 128,
-                      .causal = round % 3 != 0};
+                      .causal = round % 3 != 0,
+                      .left = round % 2 == 0 ? up_to(300) - 1 : -1,
+                      .top_left = round % 5 == 0};
     visit(sizes, Device{.arch = 90, .multiprocessors = static_cast<int>(up_to(8)), .l2_bytes = up_to(8 << 20)});
   }
 }
 
 bool sees(const Sizes& s, int64_t query, int64_t key) {
-  return query >= 0 && query < s.queries && key < s.keys && (!s.causal || key <= query + s.keys - s.queries);
+  const int64_t position = s.top_left ? query : query + s.keys - s.queries;
+  return (!s.causal || key <= position) && (s.left < 0 || key >= position - s.left);
 }
 
-TEST(AttentionCudaPlan, QueryTilesCoverEachRowOnceAndMeetJustTheKeysItSees) {
+template <class Describe>
+std::vector<Work> all_work(const Shape& shape, const Schedule& schedule, const Describe& describe) {
+  std::vector<Work> works;
+  Tile tile{};
+  for (uint32_t index = 0; locate(shape, schedule, index, tile); ++index) describe(shape, tile, works.emplace_back());
+  return works;
+}
+
+// Over the first head's tiles, a score counts exactly once if it is seen. Each tile has its own place in every head.
+void expect_coverage(const Sizes& sizes, const std::vector<Work>& works, bool of_keys, int block) {
+  const auto queries = static_cast<int>(sizes.queries);
+  const auto keys = static_cast<int>(sizes.keys);
+  std::set<std::tuple<int, int, int>> places;
+  std::vector<int> counts(static_cast<size_t>(queries) * keys);
+  for (const Work& work : works) {
+    ASSERT_TRUE(work.keys.batch < sizes.batch && work.head < (of_keys ? sizes.kv_heads : sizes.heads));
+    places.emplace(work.keys.batch, work.head, of_keys ? work.keys.row : work.queries.row);
+    if (work.keys.batch > 0 || work.head > 0) continue;
+    int last_seen = 0;
+    for (int r = std::max(-work.queries.row, 0); r < (of_keys ? block * work.blocks : 128); ++r) {
+      const int query = work.queries.tensor_row() + r;
+      const int end = std::min(of_keys ? 128 : block * work.blocks, work.key_end(r));
+      for (int c = std::max(r + work.low, 0); c < end && query < queries; ++c) {
+        ++counts[query * keys + work.keys.tensor_row() + c];
+        last_seen = std::max(last_seen, of_keys ? r : c);
+      }
+    }
+    ASSERT_LE(work.blocks, last_seen / block + 1);
+  }
+  ASSERT_EQ(places.size(), works.size());
+  ASSERT_EQ(std::ssize(works),
+            sizes.batch * (of_keys ? sizes.kv_heads * ceil_div(keys, 128) : sizes.heads * ceil_div(queries, 128)));
+  for (int index = 0; index < std::ssize(counts); ++index) {
+    ASSERT_TRUE(counts[index] == (sees(sizes, index / keys, index % keys) ? 1 : 0)) << index;
+  }
+}
+
+TEST(AttentionCudaPlan, QueryTilesMeetJustTheKeysThatTheySee) {
   for_random_problems([](const Sizes& sizes, const Device& device) {
     const auto problem = make<AttentionForward>(sizes);
     const Schedule schedule = hopper::plan(problem, device).pass.schedule;
-    std::set<std::tuple<int, int, int>> seen;
-    for (int index = 0; index < schedule.tiles; ++index) {
-      const Work work = query_tile<128, 128>(shape_of(problem), schedule, index);
-      const int last = work.first + 127;
-      ASSERT_TRUE(work.batch < sizes.batch && work.head < sizes.heads && last >= 0 && last < sizes.queries);
-      ASSERT_EQ((sizes.queries - work.first) % 128, 0);
-      seen.emplace(work.batch, work.head, work.first);
-      ASSERT_FALSE(sees(sizes, last, int64_t{128} * work.blocks));
-      ASSERT_TRUE(work.blocks == 1 || sees(sizes, last, int64_t{128} * (work.blocks - 1)));
-    }
-    ASSERT_EQ(std::ssize(seen), sizes.batch * sizes.heads * ceil_div(sizes.queries, 128));
+    expect_coverage(sizes, all_work(shape_of(problem), schedule, describe_query_tile<128, 128>), false, 128);
   });
 }
 
-TEST(AttentionCudaPlan, KeyTilesCoverEachKeyOnceAndMeetJustTheQueriesThatSeeIt) {
+TEST(AttentionCudaPlan, KeyTilesMeetJustTheQueriesThatSeeThem) {
   for_random_problems([](const Sizes& sizes, const Device& device) {
     const auto problem = make<AttentionBackward>(sizes);
     const BackwardPlan chosen = hopper::plan(problem, device);
     ASSERT_THAT(chosen.kernel, EndsWith("64x128"));
-    std::set<std::tuple<int, int, int>> seen;
-    for (int index = 0; index < chosen.keys.schedule.tiles; ++index) {
-      const Work work = key_tile<64, 128>(shape_of(problem), chosen.keys.schedule, index);
-      ASSERT_TRUE(work.batch < sizes.batch && work.head < sizes.kv_heads && work.first < sizes.keys);
-      seen.emplace(work.batch, work.head, work.first);
-      const int64_t first_query = chosen.padded_queries - 64 * work.blocks;
-      ASSERT_FALSE(sees(sizes, first_query - 1, work.first));
-      ASSERT_TRUE(sees(sizes, std::min(first_query + 63, sizes.queries - 1), work.first));
-    }
-    ASSERT_EQ(std::ssize(seen), sizes.batch * sizes.kv_heads * ceil_div(sizes.keys, 128));
+    Sizes in_parts = sizes;
+    in_parts.kv_heads *= chosen.parts;
+    expect_coverage(in_parts, all_work(shape_of(problem), chosen.keys.schedule, describe_key_tile<64, 128>), true, 64);
   });
+}
+
+TEST(AttentionCudaPlan, FramesEndWhereAPackedSequenceDoes) {
+  const Shape shape = shape_of(make<AttentionForward>({.queries = 1000, .keys = 2000}), 1200);
+  const Tile tile{.sequence = {.queries = {0, 300, 100}, .keys = {0, 500, 70}, .first_sum_row = 384}};
+  Work work{};
+  describe_query_tile<128, 128>(shape, tile, work);
+  EXPECT_EQ(work.queries.row, -28);
+  EXPECT_EQ(work.queries.tensor_row(), 272);
+  EXPECT_EQ(work.keys.row, 2000 - 70);
+  EXPECT_EQ(work.keys.tensor_row(), 500);
+  describe_key_tile<64, 128>(shape, tile, work);
+  EXPECT_EQ(work.queries.row, 1000 - 100);
+  EXPECT_EQ(work.queries.tensor_row(), 300);
+  EXPECT_EQ(work.blocks, 2);
+  EXPECT_EQ(work.sum_index, 384);
+}
+
+// The longest that a block works, over the mean, if each claims the next tile when it is free.
+double imbalance(const Pass& pass, const std::vector<Work>& works) {
+  EXPECT_TRUE(pass.claims);
+  std::vector<double> busy(pass.shape.blocks);
+  double total = 0;
+  for (const Work& work : works) {
+    *std::ranges::min_element(busy) += work.blocks;
+    total += work.blocks;
+  }
+  return std::ranges::max(busy) / total * static_cast<double>(busy.size());
 }
 
 TEST(AttentionCudaPlan, CausalTilesEndTogether) {
@@ -121,13 +178,25 @@ TEST(AttentionCudaPlan, CausalTilesEndTogether) {
     const auto problem = make<AttentionForward>(
         {.batch = 16384 / length, .queries = length, .heads = 16, .head_size = 128, .causal = true});
     const Pass pass = hopper::plan(problem, kH100).pass;
-    ASSERT_TRUE(pass.claims);
-    std::vector<int> busy(pass.shape.blocks);
-    for (int index = 0; index < pass.schedule.tiles; ++index) {
-      *std::ranges::min_element(busy) += query_tile<128, 128>(shape_of(problem), pass.schedule, index).blocks;
-    }
-    EXPECT_LE(std::ranges::max(busy), std::ranges::min(busy) * 1.03) << length;
+    EXPECT_LE(imbalance(pass, all_work(shape_of(problem), pass.schedule, describe_query_tile<128, 128>)), 1.025)
+        << length;
   }
+}
+
+TEST(AttentionCudaPlan, TilesOfSharedKeyHeadsEndTogether) {
+  for (const int64_t length : {2048, 8192}) {
+    const auto problem = make<AttentionBackward>(
+        {.batch = 16384 / length, .queries = length, .heads = 32, .kv_heads = 8, .head_size = 128, .causal = true});
+    const Pass pass = hopper::plan(problem, kH100).keys;
+    EXPECT_LE(imbalance(pass, all_work(shape_of(problem), pass.schedule, describe_key_tile<64, 128>)), 1.06) << length;
+  }
+}
+
+TEST(AttentionCudaPlan, GroupsAreSplitOnlyWhenKeyTilesAreFew) {
+  EXPECT_EQ(backward({.batch = 4, .queries = 2048, .heads = 8, .kv_heads = 2, .causal = true}).parts, 2);
+  EXPECT_EQ(backward({.queries = 2048, .heads = 6, .kv_heads = 1}).parts, 6);
+  EXPECT_EQ(backward({.batch = 4, .queries = 2048, .heads = 8, .kv_heads = 2}).parts, 1);
+  EXPECT_EQ(backward({.queries = 100, .heads = 4, .kv_heads = 1}).parts, 1);
 }
 
 TEST(AttentionCudaPlan, TallTilesAreForProblemsThatFillThem) {

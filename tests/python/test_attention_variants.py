@@ -5,6 +5,7 @@ import torch
 
 import seqfuse
 from attention_cases import DTYPES, Problem, check_all, dtype_name
+from attention_options import Case
 
 not_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison"), pytest.mark.skipif(not_hopper, reason="needs Hopper")]
@@ -61,3 +62,30 @@ def test_a_block_sums_dq_for_several_tiles(head_size, variant, tile):
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_a_block_takes_several_short_tiles(head_size):
     Problem(150, 600, head_size, device="cuda", batch=multiprocessors(), heads=2, kv_heads=1, causal=True).check()
+
+
+RAGGED = {
+    "packed": {"packed": "qk"},
+    "padded": {"limits": "query_lengths key_lengths key_starts"},
+    "window": {"packed": "qk", "window": (1200, 300), "sinks": True, "dlse": True, "value_size": 40},
+}
+
+
+@each_summing_variant
+@pytest.mark.parametrize("options", RAGGED.values(), ids=RAGGED)
+def test_dq_summed_over_ragged_sequences(head_size, variant, tile, options):
+    queries, keys = ((tile + 1, 0, 3 * tile, 5), (3000, 900, 0, 2500)) if "packed" in options else (200, 2500)
+    check_on(variant, "attention_backward", [Case(queries, keys, head_size, device="cuda", sequences=4, **options)])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("options", [{"causal": True}, RAGGED["window"]], ids=["causal", "ragged"])
+def test_few_key_tiles_are_shared_out_by_query_heads(head_size, options):
+    Case(520, 300, head_size, device="cuda", heads=12, kv_heads=2, **options).check()
+
+
+@pytest.mark.sanitize
+def test_a_block_takes_tiles_of_several_packed_sequences():
+    lengths = tuple(index * 37 % 300 for index in range(multiprocessors() // 2))
+    Case(lengths, lengths, device="cuda", sequences=len(lengths), packed="qk", causal=True).check()

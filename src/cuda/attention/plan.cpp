@@ -51,7 +51,8 @@ Result choose(const Problem& p, const Device& device) {
     if (decode::takes(p, device)) return chosen<Result>(decode::plan(p, device));
   }
   if (device.portable) return chosen<Result>(portable::plan(p, device), "the cuda_path setting is \"portable\"");
-  if (!device.hopper_path()) return chosen<Result>(portable::plan(p, device));
+  const bool has_scores = p.sequences > 0 && p.queries > 0 && p.keys > 0;
+  if (!device.hopper_path() || !has_scores) return chosen<Result>(portable::plan(p, device));
   if (const char* reason = hopper::refusal(p)) return chosen<Result>(portable::plan(p, device), reason);
   return chosen<Result>(hopper::plan(p, device));
 }

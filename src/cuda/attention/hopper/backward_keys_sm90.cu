@@ -67,8 +67,9 @@ struct BackwardKeys {
     const int own_keys = group * kMmaRows;
     uint32_t step = 0;
     for (uint32_t tile = 0;; ++tile) {
-      const Work work = stream.queue.take(tile);
-      if (work.blocks == 0) break;
+      const Extent extent = Extent::of_keys(stream.queue.take(tile), own_keys);
+      if (extent.blocks == Work::kNone) break;
+      const Work& work = *extent.work;
       const auto& k = stream.k[stream.key_channel.stage(tile)];
       const auto& v = stream.v[stream.key_channel.stage(tile)];
       Head dk;
@@ -77,7 +78,7 @@ struct BackwardKeys {
       dv.clear();
       stream.key_channel.wait_full(tile);
 
-      Stream::for_each_block(params, work, [&](int head, int first) {
+      Stream::for_each_block(shape, extent.blocks, [&](int member, int first) {
         const uint32_t stage = stream.q_channel.stage(step);
         Accumulator<C.queries> scores;
         Accumulator<C.queries> gradients;
@@ -89,7 +90,7 @@ struct BackwardKeys {
         turns.pass();
 
         finish<1>(scores);
-        stream.to_probabilities(scores, params, stage, first, work.first + own_keys);
+        stream.to_probabilities(scores, params, extent, stage, first, own_keys);
         scores.pin();
         finish<0>(gradients);
         stream.to_score_gradients(gradients, scores, stage);
@@ -101,7 +102,7 @@ struct BackwardKeys {
         ds.pin();
         start_adding_product(dv, p, stream.dout[stage].columns());
         if constexpr (C.sums_dq) {
-          float* dq_sum = params.sums.dq + params.sums.index(shape, work.batch, head, first) * C.head_size;
+          float* dq_sum = params.sums.dq + Stream::sum_index(shape, work, member, first) * C.head_size;
           add_to_dq_and_dk(dq_sum, dk, dv, ds, k, shared, group, step);
         } else {
           start_adding_product(dk, ds, stream.q[stage].columns());
@@ -113,9 +114,10 @@ struct BackwardKeys {
       });
 
       stream.key_channel.release(tile);
-      store_tile<T>(params.dv, work, work.first + own_keys, shape.keys, shape.head_size, dv, {1, 1});
-      store_tile<T>(params.dk, work, work.first + own_keys, shape.keys, shape.head_size, dk,
+      store_tile<T>(params.dv, work.keys, shape.key_frame, work.head, own_keys, shape.value_size, dv, {1, 1});
+      store_tile<T>(params.dk, work.keys, shape.key_frame, work.head, own_keys, shape.head_size, dk,
                     {params.scale, params.scale});
+      stream.queue.release(tile);
     }
     if constexpr (C.sums_dq) WarpFragment<kPiece>::drain();
   }

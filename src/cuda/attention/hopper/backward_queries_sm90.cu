@@ -27,38 +27,34 @@ struct BackwardQueries {
     __device__ __forceinline__ void init() {
       for (Channel<1>& channel : query_channel) channel.init(kWarpgroupWarps);
       ring_channel.init(kGroups * kWarpgroupWarps);
-      queue.init(kGroups * kWarpgroupWarps + 1);
+      queue.init(kGroups * kWarpgroupWarps + 2);
     }
   };
 
   static __device__ __forceinline__ void load(const BackwardParams& params, Shared& shared, int warp) {
-    if (warp == 0) {
+    if (warp == 3) {
+      shared.queue.template lead<describe_query_tile<C.queries, C.keys>>(params.shape, params.schedule);
+    } else if (warp == 0) {
       uint32_t item = 0;
-      shared.queue.lead(
-          params.schedule,
-          [&](uint32_t index) { return query_tile<C.queries, C.keys>(params.shape, params.schedule, index); },
-          [&](const Work& work) {
-            const int head = work.head / params.shape.group;
+      shared.queue.follow(true, [&](const Work& work, uint32_t) {
+        const int head = params.shape.group.quotient(work.head);
 #pragma unroll 1
-            for (int index = 0; index < 2 * work.blocks; ++index, ++item) {
-              ptx::Barrier& barrier = shared.ring_channel.expect(item, KeyTile::kBytes);
-              shared.ring[Ring::stage(item)].load(index % 2 == 0 ? params.v : params.k,
-                                                  {work.batch, index / 2 * C.keys, head}, barrier);
-            }
-          });
+        for (int index = 0; index < 2 * work.blocks; ++index, ++item) {
+          ptx::Barrier& barrier = shared.ring_channel.expect(item, KeyTile::kBytes);
+          load_tile(shared.ring[Ring::stage(item)], index % 2 == 0 ? params.v : params.k, work.keys, index / 2 * C.keys,
+                    head, barrier);
+        }
+      });
     } else if (warp == 1) {
-      shared.queue.follow([&](const Work& work, uint32_t tile) {
-        const auto origin = [&](int group) {
-          return typename QueryTile::Origin{work.batch, work.first + group * kMmaRows, work.head};
-        };
+      shared.queue.follow(false, [&](const Work& work, uint32_t tile) {
         for (int group = 0; group < kGroups && tile > 0; ++group) {
-          QueryTile::prefetch(params.dout, origin(group));
-          QueryTile::prefetch(params.q, origin(group));
+          prefetch_tile<QueryTile>(params.dout, work.queries, group * kMmaRows, work.head);
+          prefetch_tile<QueryTile>(params.q, work.queries, group * kMmaRows, work.head);
         }
         for (int group = 0; group < kGroups; ++group) {
           ptx::Barrier& barrier = shared.query_channel[group].expect(tile, 2 * QueryTile::kBytes);
-          shared.dout[group].load(params.dout, origin(group), barrier);
-          shared.q[group].load(params.q, origin(group), barrier);
+          load_tile(shared.dout[group], params.dout, work.queries, group * kMmaRows, work.head, barrier);
+          load_tile(shared.q[group], params.q, work.queries, group * kMmaRows, work.head, barrier);
         }
       });
     }
@@ -68,14 +64,15 @@ struct BackwardQueries {
     const Turns<kGroups> turns(group);
     uint32_t item = 0;
     for (uint32_t tile = 0;; ++tile) {
-      const Work work = shared.queue.take(tile);
-      if (work.blocks == 0) return;
-      const int first = work.first + group * kMmaRows;
+      const Extent extent = Extent::of_queries(shared.queue.take(tile), group * kMmaRows);
+      if (extent.blocks == Work::kNone) return;
+      const Work& work = *extent.work;
+      const int first = group * kMmaRows;
       float log2_sum[2];
       float delta[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int64_t index = params.sums.index(params.shape, work.batch, work.head, max(first + own_row(half), 0));
+        const int64_t index = work.sum_index + max(first + own_row(half), -work.queries.row);
         log2_sum[half] = params.sums.log2_sum[index];
         delta[half] = params.sums.delta[index];
       }
@@ -84,7 +81,7 @@ struct BackwardQueries {
       dq.clear();
       shared.query_channel[group].wait_full(tile);
 #pragma unroll 1
-      for (int block = 0; block < work.blocks; ++block, item += 2) {
+      for (int block = 0; block < extent.blocks; ++block, item += 2) {
         const KeyTile& v = shared.ring[Ring::stage(item)];
         const KeyTile& k = shared.ring[Ring::stage(item + 1)];
         Accumulator<C.keys> gradients;
@@ -100,8 +97,8 @@ struct BackwardQueries {
         shared.ring_channel.release(item);
         gradients.for_each([&](float& gradient, int half, int) { gradient -= delta[half]; });
         finish<0>(scores);
-        if (block == work.blocks - 1) shared.query_channel[group].release(tile);
-        mask(scores, params.shape, first, block * C.keys);
+        if (block == extent.blocks - 1) shared.query_channel[group].release(tile);
+        mask(scores, extent, first, block * C.keys);
         gradients.for_each(scores, [&](float& gradient, float score, int half, int) {
           gradient *= ptx::exp2(fmaf(score, params.log2_scale, -log2_sum[half]));
         });
@@ -112,8 +109,9 @@ struct BackwardQueries {
         finish<0>(dq);
         shared.ring_channel.release(item + 1);
       }
-      store_tile<T>(params.dq, work, first, params.shape.queries, params.shape.head_size, dq,
+      store_tile<T>(params.dq, work.queries, params.shape.query_frame, work.head, first, params.shape.head_size, dq,
                     {params.scale, params.scale});
+      shared.queue.release(tile);
     }
   }
 };

@@ -29,14 +29,15 @@ struct BackwardWideKeys {
   }
 
   static __device__ __forceinline__ void add_to_dv(Accumulator<C.head_size>& dv, const BackwardParams& params,
-                                                   Shared& shared, uint32_t step, int first_query, int first_key) {
+                                                   Shared& shared, const Extent& extent, uint32_t step,
+                                                   int first_query) {
     Stream& stream = shared.stream;
     const uint32_t stage = stream.q_channel.stage(step);
     Accumulator<C.queries> scores;
     stream.q_channel.wait_full(step);
     start_product(scores, stream.k[0].rows(), stream.q[stage].rows());
     finish<0>(scores);
-    stream.to_probabilities(scores, params, stage, first_query, first_key);
+    stream.to_probabilities(scores, params, extent, stage, first_query, 0);
 
     Operand p;
     p.pack(scores);
@@ -87,23 +88,26 @@ struct BackwardWideKeys {
 
   static __device__ __forceinline__ void compute(const BackwardParams& params, Shared& shared, int group) {
     Stream& stream = shared.stream;
+    const Shape& shape = params.shape;
     uint32_t step = 0;
     for (uint32_t tile = 0;; ++tile) {
-      const Work work = stream.queue.take(tile);
-      if (work.blocks == 0) return;
+      const Extent extent = Extent::of_keys(stream.queue.take(tile), 0);
+      if (extent.blocks == Work::kNone) return;
       Accumulator<C.head_size> sum;
       sum.clear();
       stream.key_channel.wait_full(tile);
       if (group == 0) {
-        Stream::for_each_block(params, work,
-                               [&](int, int first) { add_to_dv(sum, params, shared, step++, first, work.first); });
+        Stream::for_each_block(shape, extent.blocks,
+                               [&](int, int first) { add_to_dv(sum, params, shared, extent, step++, first); });
       } else {
-        Stream::for_each_block(params, work, [&](int, int) { add_to_dk(sum, shared, step++); });
+        Stream::for_each_block(shape, extent.blocks, [&](int, int) { add_to_dk(sum, shared, step++); });
       }
       stream.key_channel.release(tile);
       const float factor = group == 0 ? 1 : params.scale;
-      store_tile<T>(group == 0 ? params.dv : params.dk, work, work.first, params.shape.keys, params.shape.head_size,
-                    sum, {factor, factor});
+      const Work& work = *extent.work;
+      store_tile<T>(group == 0 ? params.dv : params.dk, work.keys, shape.key_frame, work.head, 0,
+                    group == 0 ? shape.value_size : shape.head_size, sum, {factor, factor});
+      stream.queue.release(tile);
     }
   }
 };

@@ -1,59 +1,126 @@
 // What all the Hopper attention kernels are built on. A block stays on its multiprocessor and works through tiles.
-// Its first warpgroup loads, with one thread for each stream of data; the others do the maths.
+// Its first warpgroup loads, with one thread for each stream of data and one that finds the tiles; the others do the
+// maths.
 #pragma once
 
 #include "cuda/attention/hopper/geometry.hpp"
 #include "cuda/attention/hopper/variants.hpp"
+#include "cuda/driver/framed_map.hpp"
+#include "cuda/ptx/framed_tma.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/channel.cuh"
 #include "cuda/tile/shared_tile.cuh"
 
 namespace sf::cuda::attention::hopper {
 
-// Tells the block which tiles it has. The loader that is last to be done with a tile leads, and claims the next.
+// Calls visit(panel, corner) for each panel of a Target tile of `head` that starts `rows` on from a place.
+template <class Target, class Visit>
+__device__ __forceinline__ void for_each_panel(const FramedMap& source, const Place& place, int rows, int head,
+                                               const Visit& visit) {
+  const int offset = place.batch * source.batch_steps + place.anchor * source.row_steps;
+  const int row = place.row + rows;
+  const int back = place.back;
+#pragma unroll 1  // or the loaders run out of uniform registers
+  for (int panel = 0; panel < Target::Layout::kPanels; ++panel) {
+    visit(panel, ptx::FramedCorner{panel * kPanelColumns, row, head, offset, back});
+  }
+}
+
+template <class Target>
+__device__ __forceinline__ void load_tile(Target& target, const FramedMap& source, const Place& place, int rows,
+                                          int head, ptx::Barrier& barrier) {
+  for_each_panel<Target>(source, place, rows, head, [&](int panel, ptx::FramedCorner corner) {
+    ptx::load_box(target.panels[panel], source.map, corner, barrier);
+  });
+}
+
+template <class Target>
+__device__ __forceinline__ void prefetch_tile(const FramedMap& source, const Place& place, int rows, int head) {
+  for_each_panel<Target>(source, place, rows, head,
+                         [&](int, ptx::FramedCorner corner) { ptx::prefetch_box(source.map, corner); });
+}
+
+// What a maths warpgroup keeps in registers of its Work.
+struct Extent {
+  const Work* work;
+  int blocks;
+  int clear_begin, clear_end;  // between these rows of the other length, none of its scores is hidden
+
+  // For the warpgroup whose own rows start at `first`.
+  static __device__ __forceinline__ Extent of_queries(const Work& work, int first) {
+    return {&work, ptx::uniform(work.blocks), ptx::uniform(first + kMmaRows - 1 + work.low),
+            ptx::uniform(work.key_end(first))};
+  }
+
+  static __device__ __forceinline__ Extent of_keys(const Work& work, int first) {
+    return {&work, ptx::uniform(work.blocks), ptx::uniform(work.query_begin(first + kMmaRows - 1)),
+            ptx::uniform(first - work.low + 1)};
+  }
+};
+
+// Tells the block which tiles it has. A tile's Work stays in shared memory until every warp is done with it.
 class WorkQueue {
  public:
-  __device__ __forceinline__ void init(int following_warps) { channel_.init(following_warps); }
+  __device__ __forceinline__ void init(int following_warps) {
+    channel_.init(following_warps);
+    wanted_.init(1);
+  }
 
-  // The leading thread: visit(work) for each tile, where locate(index) gives its Work.
-  template <class Locate, class Visit>
-  __device__ __forceinline__ void lead(const Schedule& schedule, const Locate& locate, const Visit& visit) {
+  __device__ __forceinline__ const Work& operator[](uint32_t item) const { return slots_[channel_.stage(item)]; }
+
+  // The one thread of a warp that does nothing else. kDescribe(shape, tile, work) is a function of geometry.hpp.
+  template <auto kDescribe>
+  __device__ __forceinline__ void lead(const Shape& shape, const Schedule& schedule) {
     uint32_t index = blockIdx.x;
     for (uint32_t item = 0;; ++item) {
-      const Work work = index < schedule.tiles ? locate(index) : Work{};
+      // The tile passes through shared memory, and the wait parts the two steps: a loader has only 24 registers.
+      const bool found = locate(shape, schedule, index, next_);
       channel_.wait_free(item);
-      slots_[channel_.stage(item)] = work;
+      Work& work = slots_[channel_.stage(item)];
+      work.blocks = Work::kNone;
+      if (found) kDescribe(shape, next_, work);
       channel_.publish(item);
-      if (work.blocks == 0) return;
-      visit(work);
-      index = gridDim.x + (schedule.claimed != nullptr ? atomicAdd(schedule.claimed, 1) : index);
+      if (!found) return;
+      if (schedule.claimed != nullptr) {
+        wanted_.wait(item % 2);
+        index = atomicAdd(schedule.claimed, 1);
+      }
+      index += gridDim.x;
     }
   }
 
-  // The one thread of another loading warp: visit(work, item) for each tile.
+  // The one thread of a loading warp: visit(work, item) for each tile. The block claims its next tile when the one
+  // loader that `paces` it is done with this one; a tile claimed sooner might wait here while other blocks idle.
   template <class Visit>
-  __device__ __forceinline__ void follow(const Visit& visit) {
+  __device__ __forceinline__ void follow(bool paces, const Visit& visit) {
     for (uint32_t item = 0;; ++item) {
       channel_.wait_full(item);
-      const Work work = slots_[channel_.stage(item)];
+      if ((*this)[item].blocks == Work::kNone) return;
+      visit((*this)[item], item);
+      if (paces) wanted_.arrive();
       channel_.release_alone(item);
-      if (work.blocks == 0) return;
-      visit(work, item);
     }
   }
 
-  // A whole maths warp: the block's tile number `item`. Only lane 0, which releases the slot, reads it.
-  __device__ __forceinline__ Work take(uint32_t item) {
+  // A whole maths warp waits for the block's tile number `item`...
+  __device__ __forceinline__ const Work& take(uint32_t item) {
     channel_.wait_full(item);
-    Work work{};
-    if (ptx::lane() == 0) work = slots_[channel_.stage(item)];
+    return (*this)[item];
+  }
+
+  // ...and says when it has read the last of its Work.
+  __device__ __forceinline__ void release(uint32_t item) {
+    __syncwarp();
     channel_.release(item);
-    return {ptx::uniform(work.batch), ptx::uniform(work.head), ptx::uniform(work.first), ptx::uniform(work.blocks)};
   }
 
  private:
-  Work slots_[2];
-  Channel<2> channel_;
+  static constexpr int kSlots = 4;
+
+  Work slots_[kSlots];
+  Tile next_;
+  Channel<kSlots> channel_;
+  ptx::Barrier wanted_;
 };
 
 // The body of a kernel. `Kernel` has kGroups maths warpgroups, a struct Shared with init(), load(params, shared, warp)

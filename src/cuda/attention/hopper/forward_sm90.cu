@@ -30,36 +30,36 @@ struct Forward {
       for (Channel<1>& channel : q_channel) channel.init(kWarpgroupWarps);
       k_channel.init(kGroups * kWarpgroupWarps);
       v_channel.init(kGroups * kWarpgroupWarps);
-      queue.init(kGroups * kWarpgroupWarps + 2);
+      queue.init(kGroups * kWarpgroupWarps + 3);
     }
   };
 
   static __device__ __forceinline__ void load(const ForwardParams& params, Shared& shared, int warp) {
     uint32_t step = 0;
-    const auto stream = [&](const Work& work, const TensorMap& map, KeyTile* tiles, KeyChannel& channel) {
-      const int head = work.head / params.shape.group;
+    const auto stream = [&](const Work& work, const FramedMap& map, KeyTile* tiles, KeyChannel& channel) {
+      const int head = params.shape.group.quotient(work.head);
 #pragma unroll 1
       for (int block = 0; block < work.blocks; ++block, ++step) {
         ptx::Barrier& barrier = channel.expect(step, KeyTile::kBytes);
-        tiles[channel.stage(step)].load(map, {work.batch, block * C.keys, head}, barrier);
+        load_tile(tiles[channel.stage(step)], map, work.keys, block * C.keys, head, barrier);
       }
     };
 
-    if (warp == 0) {
-      shared.queue.lead(
-          params.schedule,
-          [&](uint32_t index) { return query_tile<C.queries, C.keys>(params.shape, params.schedule, index); },
-          [&](const Work& work) { stream(work, params.k, shared.k, shared.k_channel); });
+    if (warp == 3) {
+      shared.queue.template lead<describe_query_tile<C.queries, C.keys>>(params.shape, params.schedule);
+    } else if (warp == 0) {
+      shared.queue.follow(true,
+                          [&](const Work& work, uint32_t) { stream(work, params.k, shared.k, shared.k_channel); });
     } else if (warp == 1) {
-      shared.queue.follow([&](const Work& work, uint32_t) { stream(work, params.v, shared.v, shared.v_channel); });
+      shared.queue.follow(false,
+                          [&](const Work& work, uint32_t) { stream(work, params.v, shared.v, shared.v_channel); });
     } else if (warp == 2) {
-      shared.queue.follow([&](const Work& work, uint32_t tile) {
-        const auto origin = [&](int group) {
-          return typename QueryTile::Origin{work.batch, work.first + group * kMmaRows, work.head};
-        };
-        for (int group = 0; group < kGroups && tile > 0; ++group) QueryTile::prefetch(params.q, origin(group));
+      shared.queue.follow(false, [&](const Work& work, uint32_t tile) {
+        for (int group = 0; group < kGroups && tile > 0; ++group)
+          prefetch_tile<QueryTile>(params.q, work.queries, group * kMmaRows, work.head);
         for (int group = 0; group < kGroups; ++group) {
-          shared.q[group].load(params.q, origin(group), shared.q_channel[group].expect(tile, QueryTile::kBytes));
+          load_tile(shared.q[group], params.q, work.queries, group * kMmaRows, work.head,
+                    shared.q_channel[group].expect(tile, QueryTile::kBytes));
         }
       });
     }
@@ -81,10 +81,10 @@ struct Forward {
     const auto start_values = [&] {
       start_adding_product(output, weights, shared.v[KeyChannel::stage(step)].columns());
     };
-    const auto after_scores = [&](Accumulator<C.keys>& scores, uint32_t item, const Work& work, int block) {
+    const auto after_scores = [&](Accumulator<C.keys>& scores, uint32_t item, const Extent& extent, int block) {
       shared.k_channel.release(item);
-      if (block == work.blocks - 1) shared.q_channel[group].release(tile);
-      mask(scores, params.shape, work.first + group * kMmaRows, block * C.keys);
+      if (block == extent.blocks - 1) shared.q_channel[group].release(tile);
+      mask(scores, extent, group * kMmaRows, block * C.keys);
     };
     // Waiting for the values here, a little early, puts a branch after the exponentials. Without one, ptxas moves the
     // wait for the running product ahead of them, and the two no longer overlap.
@@ -97,7 +97,8 @@ struct Forward {
       shared.v_channel.release(step++);
     };
 
-    Work work = shared.queue.take(tile);
+    Extent extent = Extent::of_queries(shared.queue.take(tile), group * kMmaRows);
+    if (extent.blocks == Work::kNone) return;
     output.clear();
     {
       Accumulator<C.keys> scores;
@@ -105,20 +106,20 @@ struct Forward {
       start_scores(scores, step);
       turns.pass();
       finish<0>(scores);
-      after_scores(scores, step, work, 0);
+      after_scores(scores, step, extent, 0);
       softmax.start(scores, params.log2_scale);
       after_softmax(scores, step);
       weights.pack(scores);
     }
     while (true) {
 #pragma unroll 1
-      for (int block = 1; block < work.blocks; ++block) {
+      for (int block = 1; block < extent.blocks; ++block) {
         Accumulator<C.keys> scores;
         start_scores(scores, step + 1);
         start_values();
         turns.pass();
         finish<1>(scores);
-        after_scores(scores, step + 1, work, block);
+        after_scores(scores, step + 1, extent, block);
         const bool moved = softmax.update(scores, params.log2_scale);
         after_softmax(scores, step + 1);
         finish_values();
@@ -126,8 +127,8 @@ struct Forward {
         if (moved) softmax.rescale(output);
       }
 
-      const Work next = shared.queue.take(++tile);
-      if (next.blocks == 0) break;
+      extent = Extent::of_queries(shared.queue.take(++tile), group * kMmaRows);
+      if (extent.blocks == Work::kNone) break;
       const OnlineSoftmax finished = softmax;
       Accumulator<C.keys> scores;
       shared.q_channel[group].wait_full(tile);
@@ -135,31 +136,36 @@ struct Forward {
       start_values();
       turns.pass();
       finish<1>(scores);
-      after_scores(scores, step + 1, next, 0);
+      after_scores(scores, step + 1, extent, 0);
       softmax.start(scores, params.log2_scale);
       after_softmax(scores, step + 1);
       finish_values();
       weights.pack(scores);
-      write(params, work, group, output, finished);
+      write(params, shared.queue, tile - 1, group, output, finished);
       output.clear();
-      work = next;
     }
     start_values();
     finish_values();
-    write(params, work, group, output, softmax);
+    write(params, shared.queue, tile - 1, group, output, softmax);
   }
 
-  static __device__ __forceinline__ void write(const ForwardParams& params, const Work& work, int group,
+  static __device__ __forceinline__ void write(const ForwardParams& params, WorkQueue& queue, uint32_t tile, int group,
                                                const Accumulator<C.head_size>& output, const OnlineSoftmax& softmax) {
-    const int first = work.first + group * kMmaRows;
-    const OnlineSoftmax::Total totals[2] = {softmax.total(0), softmax.total(1)};
-    store_tile<T>(params.out, work, first, params.shape.queries, params.shape.head_size, output,
+    const Place place = queue[tile].queries;
+    const int head = queue[tile].head;
+    queue.release(tile);
+    OnlineSoftmax::Total totals[2] = {softmax.total(0), softmax.total(1)};
+    if (params.sinks.data != nullptr) {
+      for (OnlineSoftmax::Total& total : totals) total = total.with_sink(params.sinks[head]);
+    }
+    const int frame = params.shape.query_frame;
+    store_tile<T>(params.out, place, frame, head, group * kMmaRows, params.shape.value_size, output,
                   {totals[0].inverse, totals[1].inverse});
 
     const int half = ptx::lane() % 4;
-    const int row = first + own_row(half);
-    if (params.lse.data != nullptr && half < 2 && row >= 0) {
-      *params.lse.at<float>(work.batch, row, work.head) = half == 0 ? totals[0].lse : totals[1].lse;
+    const int row = group * kMmaRows + own_row(half);
+    if (params.lse.data != nullptr && half < 2 && place.row + row >= 0) {
+      *params.lse.at<float>(place.batch, place.tensor_row() + row, head) = half == 0 ? totals[0].lse : totals[1].lse;
     }
     __syncwarp();  // or ptxas takes the tile loop for divergent, and keeps its descriptors out of uniform registers
   }

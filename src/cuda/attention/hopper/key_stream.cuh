@@ -35,53 +35,57 @@ struct KeyStream {
     key_channel.init(kKeyWarps);
     q_channel.init(kKeyWarps);
     dout_channel.init(kKeyWarps);
-    queue.init(kKeyWarps + 2);
+    queue.init(kKeyWarps + 3);
   }
 
-  // Calls visit(head, first query) for each query block that a tile meets. With the heads innermost, the blocks of
-  // neighbouring tiles stay a few steps apart, and find each other's data in L2.
+  // Calls visit(member of the group, first query) for each query block that a tile meets. With the heads innermost,
+  // the blocks of neighbouring tiles stay a few steps apart, and find each other's data in L2.
   template <class Visit>
-  static __device__ __forceinline__ void for_each_block(const BackwardParams& params, const Work& work,
-                                                        const Visit& visit) {
-    const int end = params.sums.padded_queries;
+  static __device__ __forceinline__ void for_each_block(const Shape& shape, int blocks, const Visit& visit) {
 #pragma unroll 1
-    for (int first = end - work.blocks * C.queries; first < end; first += C.queries) {
+    for (int first = 0; first < blocks * C.queries; first += C.queries) {
 #pragma unroll 1
-      for (int member = 0; member < params.shape.group; ++member) visit(work.head * params.shape.group + member, first);
+      for (int member = 0; member < shape.group.value; ++member) visit(member, first);
     }
   }
 
+  static __device__ __forceinline__ int64_t sum_index(const Shape& shape, const Work& work, int member, int first) {
+    return work.sum_index + int64_t{member} * shape.padded_queries + first;
+  }
+
   __device__ __forceinline__ void load(const BackwardParams& params, int warp) {
+    const Shape& shape = params.shape;
     uint32_t step = 0;
-    const auto stream = [&](const Work& work, const TensorMap& map, QueryTile* tiles, const float* all_sums,
+    const auto stream = [&](const Work& work, const FramedMap& map, QueryTile* tiles, const float* all_sums,
                             float(*sums)[C.queries], QueryChannel& channel) {
-      for_each_block(params, work, [&](int head, int first) {
+      for_each_block(shape, work.blocks, [&](int member, int first) {
         const uint32_t stage = channel.stage(step);
         ptx::Barrier& barrier = channel.expect(step++, QueryTile::kBytes + sizeof *sums);
-        tiles[stage].load(map, {work.batch, first, head}, barrier);
-        ptx::load_bytes(sums[stage], all_sums + params.sums.index(params.shape, work.batch, head, first), sizeof *sums,
-                        barrier);
+        load_tile(tiles[stage], map, work.queries, first, work.head * shape.group.value + member, barrier);
+        ptx::load_bytes(sums[stage], all_sums + sum_index(shape, work, member, first), sizeof *sums, barrier);
       });
     };
 
-    if (warp == 0) {
-      queue.lead(
-          params.schedule,
-          [&](uint32_t index) { return key_tile<C.queries, C.keys>(params.shape, params.schedule, index); },
-          [&](const Work& work) { stream(work, params.q, q, params.sums.log2_sum, log2_sum, q_channel); });
+    if (warp == 3) {
+      queue.template lead<describe_key_tile<C.queries, C.keys>>(params.shape, params.schedule);
+    } else if (warp == 0) {
+      queue.follow(true, [&](const Work& work, uint32_t) {
+        stream(work, params.q, q, params.sums.log2_sum, log2_sum, q_channel);
+      });
     } else if (warp == 1) {
-      queue.follow(
-          [&](const Work& work, uint32_t) { stream(work, params.dout, dout, params.sums.delta, delta, dout_channel); });
+      queue.follow(false, [&](const Work& work, uint32_t) {
+        stream(work, params.dout, dout, params.sums.delta, delta, dout_channel);
+      });
     } else if (warp == 2) {
-      queue.follow([&](const Work& work, uint32_t tile) {
-        const typename KeyTile::Origin origin{work.batch, work.first, work.head};
+      queue.follow(false, [&](const Work& work, uint32_t tile) {
+        const int head = params.parts.quotient(work.head);
         if (C.key_stages == 1 && tile > 0) {
-          KeyTile::prefetch(params.k, origin);
-          KeyTile::prefetch(params.v, origin);
+          prefetch_tile<KeyTile>(params.k, work.keys, 0, head);
+          prefetch_tile<KeyTile>(params.v, work.keys, 0, head);
         }
         ptx::Barrier& barrier = key_channel.expect(tile, 2 * KeyTile::kBytes);
-        k[KeyChannel::stage(tile)].load(params.k, origin, barrier);
-        v[KeyChannel::stage(tile)].load(params.v, origin, barrier);
+        load_tile(k[KeyChannel::stage(tile)], params.k, work.keys, 0, head, barrier);
+        load_tile(v[KeyChannel::stage(tile)], params.v, work.keys, 0, head, barrier);
       });
     }
   }
@@ -92,9 +96,9 @@ struct KeyStream {
   }
 
   // S^T becomes P^T.
-  __device__ __forceinline__ void to_probabilities(Scores& scores, const BackwardParams& params, uint32_t stage,
-                                                   int first_query, int first_key) const {
-    mask_transposed(scores, params.shape, first_query, first_key);
+  __device__ __forceinline__ void to_probabilities(Scores& scores, const BackwardParams& params, const Extent& extent,
+                                                   uint32_t stage, int first_query, int first_key) const {
+    mask_transposed(scores, extent, first_query, first_key);
     scores.for_each([&](float& score, int, int column) {
       score = ptx::exp2(fmaf(score, params.log2_scale, -of_column(log2_sum[stage], column)));
     });

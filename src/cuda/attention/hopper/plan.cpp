@@ -7,7 +7,7 @@
 #include "core/error.hpp"
 #include "core/expect.hpp"
 #include "cuda/attention/hopper/params.hpp"
-#include "cuda/driver/tensor_map.hpp"
+#include "cuda/driver/framed_map.hpp"
 #include "cuda/tile/layout.hpp"
 
 namespace sf::cuda::attention::hopper {
@@ -25,167 +25,200 @@ constexpr Variant<KeyConfig> kKeyVariants[] = {SF_KEY_VARIANTS(SF_ROW) SF_WIDE_K
 #undef SF_ROW
 
 constexpr int kGroupThreads = 128;
+constexpr int64_t kMaxTiles = int64_t{1} << 30;
 
-int padded_head_size(const Attention& p) { return p.head_size <= 64 ? 64 : p.head_size <= 128 ? 128 : 256; }
+int padded_head_size(const Attention& p) {
+  const int64_t size = std::max(p.head_size, p.value_size);
+  return size <= 64 ? 64 : size <= 128 ? 128 : 256;
+}
 
-bool has_scores(const Attention& p) { return p.batch > 0 && p.queries > 0 && p.keys > 0; }
+void expect_loadable(const Tensor& tensor, bool ragged) {
+  expect_mappable(tensor);
+  if (ragged) expect_frameable(tensor);
+}
 
 void expect_supported(const Attention& p) {
-  for (const Tensor* input : {&p.q, &p.k, &p.v}) expect_mappable(*input);
+  expect_loadable(p.q, has_ragged_queries(p));
+  expect_loadable(p.k, has_ragged_keys(p));
+  expect_loadable(p.v, has_ragged_keys(p));
   expect_contiguous_along(p.out, 3, 16);
 }
 
-// What a pass works through.
-struct Tiling {
-  int64_t heads;  // per batch item
-  int64_t tiles_per_head;
-  int64_t streamed_bytes;  // what each tile of a head reads again, and should find in L2
-  int64_t sharing = 1;     // consecutive heads that stream the same bytes
-  int warpgroups = 2;      // for the maths
-};
-
-void schedule(Pass& pass, const Attention& p, const Tiling& tiling, const Device& device) {
+// `tiling` comes with what depends on the kernel.
+void schedule(Pass& pass, Plan& plan, const Attention& p, Tiling tiling, bool of_keys, const Device& device) {
   // Each half of L2 keeps its own copy of what its multiprocessors read, and other data pass through as well.
-  // The last section may take four times as much: there, blocks that end unevenly cost more than some misses.
   constexpr int kL2Parts = 6;
-  constexpr int kClosingL2Parts = 4;
-  constexpr int64_t kClosingTilesPerBlock = 4;
-  const int64_t all_heads = p.batch * tiling.heads;
-  const int64_t tiles = all_heads * tiling.tiles_per_head;
-  const int64_t blocks = std::min<int64_t>(tiles, device.multiprocessors);
+  constexpr int kClosingTilesPerBlock = 4;
+  tiling.section_bytes = static_cast<int32_t>(device.l2_bytes / kL2Parts);
+  // Neighbouring tiles of keys keep in step as they stream, so they share what they read even where L2 cannot hold it.
+  tiling.closing_bytes = (of_keys ? 16 : 4) * tiling.section_bytes;
+  tiling.closing_tiles = kClosingTilesPerBlock * device.multiprocessors;
+  if (!p.banded()) tiling.section_bytes = tiling.closing_bytes = 0;  // equal tiles simply go head by head
 
-  // Equal tiles simply go head by head.
-  int64_t section_heads = 1;
-  int64_t closing_heads = 1;
-  if (p.causal) {
-    const auto heads_in = [&](int64_t bytes) {
-      return std::min(std::max<int64_t>(bytes / tiling.streamed_bytes, 1) * tiling.sharing, all_heads);
-    };
-    section_heads = heads_in(device.l2_bytes / kL2Parts);
-    closing_heads = std::min(ceil_div(kClosingTilesPerBlock * blocks, tiling.tiles_per_head),
-                             heads_in(device.l2_bytes / kL2Parts * kClosingL2Parts));
+  const int64_t length = of_keys ? p.keys : p.queries;
+  const bool packed = static_cast<bool>(of_keys ? p.cu_seqlens_k : p.cu_seqlens_q);
+  const int64_t entries = packed ? length / tiling.rows + p.sequences : p.sequences * ceil_div(length, tiling.rows);
+  const int64_t tiles = entries * tiling.heads.value;
+  if (tiles >= kMaxTiles) unsupported(of_keys ? "k" : "q", "got ", tiles, " tiles, expected under 2^30 on a GPU");
+  pass.tiling = tiling;
+  pass.schedule.tiles = static_cast<int32_t>(tiles);
+  pass.shape.blocks = std::min<int64_t>(tiles, device.multiprocessors);
+  pass.claims = (p.banded() || p.ragged()) && tiles > pass.shape.blocks;
+  if (needs_survey(p)) {
+    pass.schedule.order.heads = tiling.heads;
+    pass.survey = plan.reserve<Entry>(entries);
+  } else {
+    pass.schedule.order = tiling.order(static_cast<int>(p.batch * tiling.heads.value), static_cast<int>(length),
+                                       static_cast<int>(of_keys ? p.queries : p.keys));
   }
-  pass.schedule = {.claimed = nullptr,
-                   .tiles = static_cast<int32_t>(tiles),
-                   .tiles_per_head = static_cast<int32_t>(tiling.tiles_per_head),
-                   .heads = static_cast<int32_t>(tiling.heads),
-                   .section_heads = static_cast<int32_t>(section_heads),
-                   .last_section = static_cast<int32_t>((all_heads - closing_heads) / section_heads * section_heads)};
-  pass.claims = p.causal && tiles > blocks;
-  pass.shape = {.blocks = blocks,
-                .threads = (1 + tiling.warpgroups) * kGroupThreads,
-                .shared_bytes = kSharedBytes,
-                .overlaps_prior = true};
+}
+
+LaunchShape block_of(int maths_warpgroups) {
+  return {.threads = (1 + maths_warpgroups) * kGroupThreads, .shared_bytes = kSharedBytes, .overlaps_prior = true};
 }
 
 std::string kernel_name(const char* stem, const Attention& p, const char* variant) {
   return concat("sf_attention_", stem, "_sm90_", short_name(p.q.dtype), "_", variant);
 }
 
-// Taller tiles run faster, but pad more rows, waste more of a diagonal and leave more multiprocessors idle.
-double estimated_cost(const QueryConfig& variant, const Attention& p, const Device& device) {
-  const int64_t rounds = ceil_div(p.batch * p.heads * ceil_div(p.queries, variant.queries), device.multiprocessors);
-  const int64_t keys = p.keys + (p.causal ? variant.queries : 0);
-  return static_cast<double>(rounds * variant.queries * variant.cost_per_row) * static_cast<double>(keys);
+// Most packed queries lie in the longer sequences: with lengths spread as in a geometric distribution, they meet twice
+// the keys that the mean length suggests.
+double keys_per_query(const Attention& p) {
+  return (p.cu_seqlens_k && p.sequences > 1 && p.window_left < 0 ? 2 : 1) * p.scores() /
+         static_cast<double>(p.sequences * p.typical_queries() * p.heads);
 }
 
+// Taller tiles run faster, but pad more rows, waste more of a diagonal and leave more multiprocessors idle.
+double estimated_cost(const QueryConfig& variant, const Attention& p, const Device& device) {
+  const int64_t tiles = p.sequences * p.heads * ceil_div(p.typical_queries(), variant.queries);
+  const int edges = (p.window_left >= 0 ? 1 : 0) + (p.window_right >= 0 ? 1 : 0);
+  return static_cast<double>(ceil_div(tiles, device.multiprocessors) * variant.queries * variant.cost_per_row) *
+         (keys_per_query(p) + edges * variant.queries / 2.0);
+}
+
+// A tile's height decides where its key blocks start, and so the rounding: with `any_batch` it goes by size alone.
 const Variant<QueryConfig>& choose(std::span<const Variant<QueryConfig>> variants, const Attention& p,
-                                   const Device& device) {
+                                   const Device& device, bool any_batch = false) {
   return *std::ranges::min_element(variants, {}, [&](const QueryConfig& variant) {
-    return std::pair(variant.head_size != padded_head_size(p), estimated_cost(variant, p, device));
+    return std::pair(variant.head_size != padded_head_size(p),
+                     any_batch ? variant.queries : estimated_cost(variant, p, device));
   });
 }
 
 const Variant<KeyConfig>& choose_key_variant(const AttentionBackward& p) {
-  const double keys_per_query = p.scores() / static_cast<double>(p.batch * p.queries * p.heads);
   return *std::ranges::find_if(kKeyVariants, [&](const KeyConfig& variant) {
-    return variant.head_size == padded_head_size(p) && keys_per_query >= variant.pays_from &&
+    return variant.head_size == padded_head_size(p) && keys_per_query(p) >= variant.pays_from &&
            !(variant.sums_dq && p.deterministic);
   });
 }
 
-Pass query_pass(const char* stem, const Variant<QueryConfig>& variant, const Attention& p, const Device& device) {
+Pass query_pass(const char* stem, const Variant<QueryConfig>& variant, Plan& plan, const Attention& p,
+                const Device& device) {
   Pass pass{.image = concat("attention/hopper/", stem, "_sm90"),
             .kernel = kernel_name(stem, p, variant.name),
             .query_box = kMmaRows,
-            .key_box = variant.keys};
-  schedule(pass, p,
-           {.heads = p.heads,
-            .tiles_per_head = ceil_div(p.queries, variant.queries),
-            .streamed_bytes = 2 * p.keys * p.head_size * size_of(p.k.dtype),
-            .sharing = p.group(),
-            .warpgroups = variant.queries / kMmaRows},
-           device);
+            .key_box = variant.keys,
+            .shape = block_of(variant.queries / kMmaRows)};
+  const Tiling tiling{.heads = Divisor::of(p.heads),
+                      .rows = variant.queries,
+                      .sharing = static_cast<int32_t>(p.group()),
+                      .row_bytes = static_cast<int32_t>((p.head_size + p.value_size) * size_of(p.k.dtype))};
+  schedule(pass, plan, p, tiling, false, device);
   return pass;
 }
 
-Pass key_pass(const Variant<KeyConfig>& variant, const Attention& p, const Device& device) {
-  Pass pass{.image = variant.head_size > 128 ? "attention/hopper/backward_wide_keys_sm90"
-                                             : "attention/hopper/backward_keys_sm90",
+// With too few tiles of keys to keep every multiprocessor busy to the end, each is shared out by query heads.
+int group_parts(const KeyConfig& variant, const Attention& p, const Device& device) {
+  constexpr int64_t kLeastSteps = 4;  // for a part to be worth the pass that sums the parts
+  const int64_t tiles = p.sequences * p.kv_heads * ceil_div(p.typical_keys(), variant.keys);
+  const int64_t steps = p.group() * ceil_div(p.typical_queries(), variant.queries);
+  const int64_t enough = (p.banded() ? 2 : 1) * device.multiprocessors * 7 / 8;  // a causal tile takes up to two means
+  int parts = 1;
+  for (int more = 2; more <= p.group() && tiles * parts < enough && steps >= more * kLeastSteps; ++more) {
+    if (p.group() % more == 0) parts = more;
+  }
+  return parts;
+}
+
+Pass key_pass(const Variant<KeyConfig>& variant, int parts, Plan& plan, const Attention& p, const Device& device) {
+  Pass pass{.image = concat("attention/hopper/backward_", variant.head_size > 128 ? "wide_" : "", "keys_sm90"),
             .kernel = kernel_name("backward_keys", p, variant.name),
             .query_box = variant.queries,
-            .key_box = variant.keys};
-  const int64_t element_bytes = 2 * size_of(p.q.dtype) + (variant.sums_dq ? size_of(DType::kFloat32) : 0);
-  schedule(pass, p,
-           {.heads = p.kv_heads,
-            .tiles_per_head = ceil_div(p.keys, variant.keys),
-            .streamed_bytes = p.group() * p.queries * p.head_size * element_bytes},
-           device);
+            .key_box = variant.keys,
+            .shape = block_of(2)};
+  const int64_t head_bytes = (p.head_size + p.value_size) * size_of(p.q.dtype) +
+                             (variant.sums_dq ? p.head_size * size_of(DType::kFloat32) : 0);
+  const Tiling tiling{.heads = Divisor::of(p.kv_heads * parts),
+                      .rows = variant.keys,
+                      .sharing = 1,
+                      .row_bytes = static_cast<int32_t>(std::min(p.group() / parts * head_bytes, device.l2_bytes))};
+  schedule(pass, plan, p, tiling, true, device);
   return pass;
 }
 
 }  // namespace
 
 const char* refusal(const Attention& p) {
-  const bool plain_scores = p.softcap == 0 && !p.alibi_slopes && !p.sinks && !p.mask && !p.bias && p.dropout_share == 0;
-  const bool plain_band = p.window_left < 0 && p.window_right <= 0 && p.chunk == 0 && !p.top_left;
-  const bool plain_rows = !p.ragged() && !p.cache_rows && !p.page_table && p.value_size == p.head_size;
-  return plain_scores && plain_band && plain_rows ? nullptr : "Hopper's own kernels lack one of the options";
+  if (p.mask || p.bias) return "a mask or a bias runs on the portable kernels";
+  if (p.softcap > 0 || p.alibi_slopes) return "softcap and ALiBi run on the portable kernels";
+  if (p.dropout_share > 0) return "dropout runs on the portable kernels";
+  if (p.chunk > 0) return "chunked attention runs on the portable kernels";
+  if (p.page_table) return "many queries over a paged cache run on the portable kernels";
+  return nullptr;
 }
 
-Shape shape_of(const Attention& p) {
+Shape shape_of(const Attention& p, int padded_queries) {
+  const Reach<int32_t> reach = p.reach<int32_t>();
   return {.queries = static_cast<int32_t>(p.queries),
           .keys = static_cast<int32_t>(p.keys),
+          .query_frame = has_ragged_queries(p) ? kFrameRows : static_cast<int32_t>(p.queries),
+          .key_frame = has_ragged_keys(p) ? kFrameRows : static_cast<int32_t>(p.keys),
           .heads = static_cast<int32_t>(p.heads),
-          .group = static_cast<int32_t>(p.group()),
+          .group = Divisor::of(p.group()),
           .head_size = static_cast<int32_t>(p.head_size),
-          .diagonal = p.causal ? static_cast<int32_t>(p.keys - p.queries) : Shape::kNoDiagonal};
+          .value_size = static_cast<int32_t>(p.value_size),
+          .left = reach.left,
+          .right = reach.right,
+          .top_left = reach.top_left,
+          .padded_queries = padded_queries};
 }
 
 ForwardPlan plan(const AttentionForward& p, const Device& device) {
   expect_supported(p);
   ForwardPlan result;
-  result.kernel = kFillKernel;
-  if (!has_scores(p)) return result;
-
-  result.pass = query_pass("forward", choose(kForwardVariants, p, device), p, device);
+  result.pass = query_pass("forward", choose(kForwardVariants, p, device, p.batch_invariant), result, p, device);
   result.kernel = result.pass.kernel;
-  if (result.pass.claims) result.counter = result.reserve<int32_t>(1);
+  if (result.pass.claims || needs_survey(p)) result.counter = result.reserve<int32_t>(1);
   return result;
 }
 
 BackwardPlan plan(const AttentionBackward& p, const Device& device) {
   expect_supported(p);
-  expect_mappable(p.dout);
+  expect_loadable(p.dout, has_ragged_queries(p));
   for (const Tensor* output : {&p.dq, &p.dk, &p.dv}) expect_contiguous_along(*output, 3, 16);
   BackwardPlan result;
-  result.kernel = kFillKernel;
-  if (!has_scores(p)) return result;
-
   const auto& keys = choose_key_variant(p);
-  result.keys = key_pass(keys, p, device);
+  result.parts = group_parts(keys, p, device);
+  result.keys = key_pass(keys, result.parts, result, p, device);
   result.kernel = result.keys.kernel;
-  result.padded_queries = static_cast<int>(round_up(p.queries, keys.queries));
-  const int64_t rows = p.batch * p.heads * result.padded_queries;
-  result.counters = result.reserve<int32_t>(kScheduleCounters);
+
+  const int64_t padded = round_up(p.queries, keys.queries) + (p.cu_seqlens_q ? p.sequences * keys.queries : 0);
+  if (padded >= 2 * kMaxLength) unsupported("q", "got ", p.sequences, " sequences, expected under 2^22 on this GPU");
+  result.padded_queries = static_cast<int>(padded);
+  const int64_t rows = p.batch * p.heads * padded;
+  result.counters = result.reserve<int32_t>(kMaxPasses);
   result.log2_sum = result.reserve<float>(rows);
   result.delta = result.reserve<float>(rows);
+  if (result.parts > 1) {
+    result.dk_parts = result.reserve<std::byte>(result.parts * p.dk.bytes());
+    result.dv_parts = result.reserve<std::byte>(result.parts * p.dv.bytes());
+  }
   if (keys.sums_dq) {
     result.dq_width = keys.head_size;
     result.piece_queries = keys.piece_queries();
     result.dq = result.reserve<float>(rows * keys.head_size);
   } else {
-    result.queries = query_pass("backward_queries", choose(kQueryVariants, p, device), p, device);
+    result.queries = query_pass("backward_queries", choose(kQueryVariants, p, device), result, p, device);
   }
   return result;
 }

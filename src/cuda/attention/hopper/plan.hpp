@@ -19,33 +19,40 @@ struct Pass {
   int query_box = 0;  // the rows of one load of q or dout
   int key_box = 0;    // and of k or v
   LaunchShape shape;
-  Schedule schedule{};  // without its counter
-  bool claims = false;  // tiles differ in length, so blocks claim them from a counter
+  Tiling tiling{};
+  Schedule schedule{};    // without its counter and its survey
+  bool claims = false;    // tiles differ in length, so blocks claim them from a counter
+  Scratch<Entry> survey;  // with ragged sequences
 
   explicit operator bool() const { return !image.empty(); }
 };
 
-// With no pass, a length is zero and the results are only filled in.
 struct ForwardPlan : Plan {
   Pass pass;
   Scratch<int32_t> counter;
 };
 
 struct BackwardPlan : Plan {
-  Pass keys;     // dk and dv, and dq too if there is no pass over queries
-  Pass queries;  // dq
+  Pass keys;      // dk and dv, and dq too if there is no pass over queries
+  Pass queries;   // dq
+  int parts = 1;  // that the pass over keys splits each group of query heads into
   int padded_queries = 0;
   int dq_width = 0;
   int piece_queries = 0;
   Scratch<int32_t> counters;
   Scratch<float> log2_sum, delta, dq;
+  Scratch<std::byte> dk_parts, dv_parts;  // as dk and dv, with `parts` heads for each of theirs
 };
 
-Shape shape_of(const Attention& problem);
+Shape shape_of(const Attention& problem, int padded_queries = 0);
 
-inline constexpr const char* kFillKernel = "sf_attention_fill_sm90";
+inline bool has_ragged_queries(const Attention& p) { return p.cu_seqlens_q || p.query_lengths; }
+inline bool has_ragged_keys(const Attention& p) { return p.cu_seqlens_k || p.key_lengths || p.key_starts; }
 
-// Why these kernels do not take a 16-bit call, or null if they do.
+// Whether only the device knows where the sequences lie.
+inline bool needs_survey(const Attention& problem) { return problem.ragged() || problem.cache_rows; }
+
+// Why these kernels do not take a 16-bit call that has queries and keys, or null if they do.
 const char* refusal(const Attention& problem);
 
 ForwardPlan plan(const AttentionForward& problem, const Device& device);

@@ -1,31 +1,51 @@
 // What happens to a tile of scores between two products: the mask, and the softmax.
 #pragma once
 
-#include "cuda/attention/hopper/geometry.hpp"
+#include "cuda/attention/hopper/block.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/register_tile.cuh"
 
 namespace sf::cuda::attention::hopper {
 
+// This thread's upper row and first column, worked out on the spot: few steps have a mask, and all lack registers.
+__device__ __forceinline__ int2 own_corner(int first_row, int first_column) {
+  const int thread = ptx::fresh_thread_index() % kWarpgroupThreads;
+  return {first_row + thread / 32 * 16 + thread % 32 / 4, first_column + thread % 4 * 2};
+}
+
 // Sets hidden scores to -inf, in a tile whose rows are queries. Most tiles have none, and pay one branch.
 template <int kKeys>
-__device__ __forceinline__ void mask(Accumulator<kKeys>& scores, const Shape& shape, int first_query, int first_key) {
-  if (first_key + kKeys <= shape.key_end(first_query)) return;
-  const int origin = first_key + own_column();
-  const int end[2] = {shape.key_end(first_query + own_row(0)) - origin,
-                      shape.key_end(first_query + own_row(1)) - origin};
-  scores.for_each([&](float& score, int half, int column) { score = column < end[half] ? score : -kInfinity; });
+__device__ __forceinline__ void mask(Accumulator<kKeys>& scores, const Extent& extent, int first_query, int first_key) {
+  const bool early = first_key < extent.clear_begin;
+  const bool late = first_key + kKeys > extent.clear_end;
+  if (!(early || late)) return;
+  const auto [query, key] = own_corner(first_query, first_key);
+  if (early) {
+    const int low = extent.work->low + query - key;
+    scores.for_each([&](float& score, int half, int column) { score = column - 8 * half >= low ? score : -kInfinity; });
+  }
+  if (late) {
+    const int end[2] = {extent.work->key_end(query) - key, extent.work->key_end(query + 8) - key};
+    scores.for_each([&](float& score, int half, int column) { score = column < end[half] ? score : -kInfinity; });
+  }
 }
 
 // The same for a tile whose rows are keys.
 template <int kQueries>
-__device__ __forceinline__ void mask_transposed(Accumulator<kQueries>& scores, const Shape& shape, int first_query,
+__device__ __forceinline__ void mask_transposed(Accumulator<kQueries>& scores, const Extent& extent, int first_query,
                                                 int first_key) {
-  if (first_query >= shape.first_query(first_key + kMmaRows - 1)) return;
-  const int origin = first_query + own_column();
-  const int begin[2] = {shape.first_query(first_key + own_row(0)) - origin,
-                        shape.first_query(first_key + own_row(1)) - origin};
-  scores.for_each([&](float& score, int half, int column) { score = column >= begin[half] ? score : -kInfinity; });
+  const bool early = first_query < extent.clear_begin;
+  const bool late = first_query + kQueries > extent.clear_end;
+  if (!(early || late)) return;
+  const auto [key, query] = own_corner(first_key, first_query);
+  if (early) {
+    const int begin[2] = {extent.work->query_begin(key) - query, extent.work->query_begin(key + 8) - query};
+    scores.for_each([&](float& score, int half, int column) { score = column >= begin[half] ? score : -kInfinity; });
+  }
+  if (late) {
+    const int top = key - query - extent.work->low;
+    scores.for_each([&](float& score, int half, int column) { score = column - 8 * half <= top ? score : -kInfinity; });
+  }
 }
 
 // The running softmax of a thread's two rows, in base 2.
@@ -76,6 +96,14 @@ class OnlineSoftmax {
   struct Total {
     float inverse;  // of the sum of the weights; 0 for a row without keys
     float lse;
+
+    // With one more score, which has no value.
+    __device__ __forceinline__ Total with_sink(float sink) const {
+      if (sink == -kInfinity) return *this;
+      const float lesser = ptx::exp2(-fabsf(lse - sink) * kLog2E);
+      return {inverse * (lse < sink ? lesser : 1) * ptx::reciprocal(1 + lesser),
+              fmaxf(lse, sink) + ptx::log2(1 + lesser) * kLn2};
+    }
   };
 
   __device__ __forceinline__ Total total(int half) const {

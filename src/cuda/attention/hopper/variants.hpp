@@ -47,7 +47,7 @@ struct KeyConfig {
 #define SF_KEY_VARIANTS(X)                                                                                            \
   X(d64_128x128_dq, .head_size = 64,  .queries = 128, .keys = 128, .key_stages = 2, .sums_dq = true, .pays_from = 384) \
   X(d64_128x128,    .head_size = 64,  .queries = 128, .keys = 128, .key_stages = 2)                                   \
-  X(d128_80x128_dq, .head_size = 128, .queries = 80,  .keys = 128, .sums_dq = true, .pays_from = 1280)                \
+  X(d128_80x128_dq, .head_size = 128, .queries = 80,  .keys = 128, .sums_dq = true, .pays_from = 1024)                \
   X(d128_64x128,    .head_size = 128, .queries = 64,  .keys = 128, .key_stages = 2)
 
 #define SF_WIDE_KEY_VARIANTS(X) X(d256_64x64, .head_size = 256, .queries = 64, .keys = 64)
