@@ -29,7 +29,8 @@ _CASES: dict[str, dict[str, tuple[str, dict[str, int]]]] = {
         "attention": ("attn-d64-s1024-causal", {}),
         "causal_conv1d": ("conv-channel-first", {"seq": 512}),
         "gated_delta_rule": ("delta-train", {"seq": 256, "heads": 8, "v_heads": 8}),
-        "ssd": ("ssd-1.3b", {"seq": 256}),
+        "selective_scan": ("scan-130m", {"seq": 128}),
+        "ssd": ("ssd-1.3b", {"seq": 128}),
     },
 }
 
