@@ -1,6 +1,7 @@
 // The arguments of the delta rule's recurrent kernel.
 #pragma once
 
+#include "cuda/common/divisor.hpp"
 #include "cuda/matrix_scan/params.hpp"
 
 namespace sf::cuda::delta_rule {
@@ -20,6 +21,9 @@ struct StepParams {
   int64_t slots;
   Runs initial_runs, final_runs;
   int32_t log2_key_groups;  // 2 to 4: a block's threads lie in this many groups along the keys, 16 keys to each
+  Divisor panels;           // of a state's columns
+  Divisor value_heads, group;
+  uint32_t prefetch_distance;  // in blocks; 0: none
 
   SF_HOST_DEVICE int columns() const { return kStepElements / 16 >> log2_key_groups; }
 };

@@ -71,6 +71,7 @@ plain_scan::ScanPlan plan(const DeltaRuleBackward& p, const Device& device) {
 
 delta_rule::StepPlan plan(const DeltaRuleStep& p, const Device& device) {
   using namespace delta_rule;
+  constexpr int kPrefetchedBlocks = 2;  // for each multiprocessor; more are pushed out of L2 before their turn
   StepPlan result;
   result.params = {.in = inputs_of(p, device),
                    .initial_state = operand<4>(p.initial_state),
@@ -85,10 +86,17 @@ delta_rule::StepPlan plan(const DeltaRuleStep& p, const Device& device) {
                    .initial_runs = runs_of(p.initial_state),
                    .final_runs = runs_of(p.final_state),
                    .log2_key_groups = std::max(2, static_cast<int>(std::bit_width(uint64_t(p.key_size - 1) / 16)))};
+  StepParams& params = result.params;
+  params.panels = Divisor::of(ceil_div(p.value_size, params.columns()));
+  params.value_heads = Divisor::of(std::max<int64_t>(p.value_heads, 1));
+  params.group = Divisor::of(std::max<int64_t>(p.group(), 1));
+  if (p.initial_state && !p.state_indices) params.prefetch_distance = kPrefetchedBlocks * device.multiprocessors;
   result.kernel = "sf_delta_rule_recurrent";
-  result.shape = {.blocks = p.sequences * p.value_heads * ceil_div(p.value_size, result.params.columns()),
-                  .threads = kStepThreads,
-                  .overlaps_prior = true};
+  if (params.initial_runs == Runs::kNone || params.final_runs == Runs::kNone) {
+    result.reason = "a state moves faster if its keys or its values lie in aligned, dense runs of 4";
+  }
+  result.shape = {
+      .blocks = p.sequences * p.value_heads * params.panels.value, .threads = kStepThreads, .overlaps_prior = true};
   return result;
 }
 

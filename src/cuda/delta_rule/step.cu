@@ -8,6 +8,7 @@
 #include "cuda/delta_rule/params.hpp"
 #include "cuda/matrix_scan/tokens.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/prefetch.cuh"
 
 namespace sf::cuda::delta_rule {
 
@@ -107,7 +108,7 @@ struct Step {
 
   __device__ __forceinline__ void request(int64_t batch, int64_t token) {
     const matrix_scan::Inputs& in = params.in;
-    const int key_head = head / in.group();
+    const int key_head = static_cast<int>(params.group.quotient(head));
 #pragma unroll
     for (int i = 0; i < kOwnKeys; ++i) {
       const uint32_t key = i * kStepThreads + threadIdx.x;
@@ -229,12 +230,44 @@ struct Store {
   }
 };
 
+// The part of a state that a block holds.
+struct Place {
+  uint32_t sequence;
+  int head;
+  int first_value;
+};
+
+__device__ __forceinline__ Place place_of(const StepParams& params, uint32_t block) {
+  const uint32_t state = params.panels.quotient(block);
+  return {params.value_heads.quotient(state), static_cast<int>(params.value_heads.remainder(state)),
+          static_cast<int>(params.panels.remainder(block)) * params.columns()};
+}
+
+// A block asks memory for nothing while it computes. So it has L2 fetch the part of a block that is about to start.
+__device__ __forceinline__ void prefetch_later_state(const StepParams& params) {
+  constexpr int kLineElements = 32;
+  const uint32_t block = blockIdx.x + params.prefetch_distance;
+  if (params.prefetch_distance == 0 || block >= gridDim.x) return;
+  const Place place = place_of(params, block);
+  const bool along_keys = params.initial_runs == Runs::kKeys;
+  const int run = along_keys ? kRows << params.log2_key_groups : params.columns();
+#pragma unroll
+  for (int first = 0; first < kStepElements; first += kStepThreads * kLineElements) {
+    const int element = first + static_cast<int>(threadIdx.x) * kLineElements;
+    const int inner = element & (run - 1);
+    const int outer = element >> (__ffs(run) - 1);
+    const int key = along_keys ? inner : outer;
+    const int value = place.first_value + (along_keys ? outer : inner);
+    if (key >= params.in.key_size || value >= params.in.value_size) continue;
+    ptx::prefetch_to_l2(address_of<float>(params.initial_state, place.sequence, place.head, key, value));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kStepThreads, 4)
     sf_delta_rule_recurrent(const __grid_constant__ StepParams params) {
   __shared__ Shared shared;
   const matrix_scan::Inputs& in = params.in;
-  const uint32_t panels = ceil_div(in.value_size, params.columns());
-  const uint32_t index = blockIdx.x / panels / in.value_heads;
+  const auto [index, head, first_value] = place_of(params, blockIdx.x);
 
   // Neighbouring lanes lie along the axis on which the state is dense.
   const int thread = static_cast<int>(threadIdx.x);
@@ -243,23 +276,24 @@ extern "C" __global__ void __launch_bounds__(kStepThreads, 4)
   const bool along_keys = params.final_runs == Runs::kKeys || params.initial_runs == Runs::kKeys;
   Step step{.params = params,
             .shared = shared,
-            .head = static_cast<int>(blockIdx.x / panels % in.value_heads),
-            .first_value = static_cast<int>(blockIdx.x % panels) * params.columns(),
+            .head = head,
+            .first_value = first_value,
             .key_group = along_keys ? thread & (key_groups - 1) : thread * key_groups / kStepThreads,
             .column = 4 * (along_keys ? thread >> params.log2_key_groups : thread & (column_groups - 1))};
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
 
-  const matrix_scan::Sequence sequence(in.sequences, index);
   int64_t slot = index;
   if (params.slot_of != nullptr) {
     slot = min(matrix_scan::read_index(params.slot_of, index * params.slot_stride, params.slots_are_64_bit),
                params.slots - 1);
   }
+  if (slot >= 0) step.transfer(params.initial_state, params.initial_runs, slot, Load{});
+  const matrix_scan::Sequence sequence(in.sequences, index);
   int64_t token = sequence.begin;
   const int64_t end = token + sequence.length;
   if (token < end) step.request(sequence.batch, token);
-  if (slot >= 0) step.transfer(params.initial_state, params.initial_runs, slot, Load{});
+  prefetch_later_state(params);
 #pragma unroll 1
   while (token < end) {
     step.share_token();
