@@ -10,7 +10,7 @@ using matrix_scan::kChunk;
 
 inline constexpr int kThreads = 128;
 inline constexpr int kLaneElements = 16;  // of each line of a state that a lane of a sweep holds
-inline constexpr int kLaneLines = 2;
+inline constexpr int kLaneLines = 4;
 
 // The lanes that share a line of `size` elements.
 SF_HOST_DEVICE constexpr int lanes_for(int size) {

@@ -14,6 +14,7 @@ enum class Pass {
 };
 
 using Line = Floats<kLaneElements>;
+using Across = Floats<kLaneLines>;  // an element for each of a lane's lines
 
 template <Pass kPass>
 struct Sweep {
@@ -24,8 +25,8 @@ struct Sweep {
   // What a lane needs of a token: its part of the vectors along a line, and its lines' elements of those across.
   struct Token {
     Scalars scalars;
-    Line along[kByRows ? 3 : 2];                 // r, z and dy; or k and q
-    Floats<kLaneLines> across[kByRows ? 2 : 1];  // k and q; or r, which in reverse is dy
+    Line along[kByRows ? 3 : 2];     // r, z and dy; or k and q
+    Across across[kByRows ? 2 : 1];  // k and q; or r, which in reverse is dy
   };
 
   const Params& params;
@@ -73,12 +74,12 @@ struct Sweep {
       return load_line(rows[index]);
     };
     const auto across = [&](const Rows& rows, int64_t index, int64_t heads) {
-      Chunk<float, kLaneLines> pair;
+      Chunk<float, kLaneLines> chunk;
       if (first_line < lines) {
         ptx::prefetch_to_l2(rows[index + ahead * heads] + first_line);
-        pair.load(rows[index], first_line);
+        chunk.load(rows[index], first_line);
       }
-      return pair.floats();
+      return chunk.floats();
     };
     const int64_t heads = in.value_heads;
     ptx::prefetch_to_l2(work.scalars + row + ahead * heads);
@@ -93,86 +94,103 @@ struct Sweep {
     }
   }
 
-  __device__ __forceinline__ float dot(const Line& a, const Line& b) const {
-    float parts[2] = {};
+  // The product of each of this lane's lines with its own vector.
+  template <class Vectors>
+  __device__ __forceinline__ Across dots(const Vectors& vector_of) const {
+    Across sums{};
 #pragma unroll
-    for (int i = 0; i < kLaneElements; ++i) parts[i % 2] = fmaf(a[i], b[i], parts[i % 2]);
-    float sum = parts[0] + parts[1];
+    for (int line = 0; line < kLaneLines; ++line) {
+      const Line& vector = vector_of(line);
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const float other = __shfl_xor_sync(kWholeWarp, sum, distance);
-      if (distance < lanes) sum += other;
+      for (int i = 0; i < kLaneElements; ++i) sums[line] = fmaf(state[line][i], vector[i], sums[line]);
     }
-    return sum;
-  }
-
-  static __device__ __forceinline__ void add(Line& line, const Line& vector, float factor) {
+#pragma unroll 1
+    for (int distance = 1; distance < lanes; distance *= 2) {
 #pragma unroll
-    for (int i = 0; i < kLaneElements; ++i) line[i] = fmaf(vector[i], factor, line[i]);
+      for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+    }
+    return sums;
   }
 
-  static __device__ __forceinline__ void decay(Line& line, const Scalars& scalars) {
+  __device__ __forceinline__ Across dots(const Line& vector) const {
+    return dots([&](int) { return vector; });
+  }
+
+  // state += gain * factors vector'
+  __device__ __forceinline__ void add(const Line& vector, const Across& factors, float gain) {
 #pragma unroll
-    for (float& element : line) element = fmaf(element, scalars.decay_rest, element * scalars.decay);
+    for (int i = 0; i < kLaneLines * kLaneElements; ++i) {
+      float& element = state[i / kLaneElements][i % kLaneElements];
+      element = fmaf(vector[i % kLaneElements], gain * factors[i / kLaneElements], element);
+    }
   }
 
-  __device__ __forceinline__ void store(const Rows& rows, int64_t row, int line, float value) const {
-    if (lane == 0 && first_line + line < rows.width) rows[row][first_line + line] = value;
+  __device__ __forceinline__ void decay(const Scalars& scalars) {
+#pragma unroll
+    for (int i = 0; i < kLaneLines * kLaneElements; ++i) {
+      float& element = state[i / kLaneElements][i % kLaneElements];
+      element = fmaf(element, scalars.decay_rest, element * scalars.decay);
+    }
+  }
+
+  __device__ __forceinline__ void store(const Rows& rows, int64_t row, const Across& values) const {
+    if (lane == 0 && first_line < lines) Chunk<float, kLaneLines>::store(values, rows[row], first_line);
+  }
+
+  // a * factor + b
+  static __device__ __forceinline__ Across combined(const Across& a, float factor, Across b) {
+#pragma unroll
+    for (int i = 0; i < kLaneLines; ++i) b[i] = fmaf(a[i], factor, b[i]);
+    return b;
   }
 
   __device__ __forceinline__ void advance(const Token& token, int64_t row) {
     const Workspace& work = params.work;
     const float beta = token.scalars.beta;
-    const bool solves = params.solves != 0;
-#pragma unroll
-    for (int i = 0; i < kLaneLines; ++i) {
-      Line& line = state[i];
-      if constexpr (!kReverse) decay(line, token.scalars);
-      if constexpr (kPass == Pass::kOutputs) {
-        const auto& [k, q] = token.along;
-        const float recalled = dot(line, k);
-        const float r = token.across[0][i] - (solves ? recalled : 0);
-        store(work.y, row, i, fmaf(token.scalars.overlap, beta * r, dot(line, q)));
-        if (solves) store(work.r, row, i, r);
-        add(line, k, beta * r);
-      } else if constexpr (kPass == Pass::kValueGradients) {
-        const auto& [k, q] = token.along;
-        const float dy = token.across[0][i];
-        const float z = fmaf(token.scalars.overlap, dy, dot(line, k));
-        store(work.z, row, i, z);
-        add(line, q, dy);
-        add(line, k, solves ? -beta * z : 0);
-      } else if constexpr (kPass == Pass::kStateProducts) {
-        const auto& [r, z, dy] = token.along;
-        store(work.p_dy, row, i, dot(line, dy));
-        const float p_z = dot(line, z);
-        if (solves) store(work.p_z, row, i, p_z);
-        add(line, r, beta * token.across[0][i]);
-      } else {
-        const auto& [r, z, dy] = token.along;
-        store(work.d_r, row, i, dot(line, r));
-        add(line, dy, token.across[1][i]);
-        add(line, z, solves ? -beta * token.across[0][i] : 0);
+    if constexpr (!kReverse) decay(token.scalars);
+    if constexpr (kPass == Pass::kOutputs) {
+      const auto& [k, q] = token.along;
+      Across r = token.across[0];
+      if (params.solves) {
+        r = combined(dots(k), -1, r);
+        store(work.r, row, r);
       }
-      if constexpr (kReverse) decay(line, token.scalars);
+      store(work.y, row, combined(r, beta * token.scalars.overlap, dots(q)));
+      add(k, r, beta);
+    } else if constexpr (kPass == Pass::kValueGradients) {
+      const auto& [k, q] = token.along;
+      const Across z = combined(token.across[0], token.scalars.overlap, dots(k));
+      store(work.z, row, z);
+      add(q, token.across[0], 1);
+      if (params.solves) add(k, z, -beta);
+    } else if constexpr (kPass == Pass::kStateProducts) {
+      const auto& [r, z, dy] = token.along;
+      store(work.p_dy, row, dots(dy));
+      if (params.solves) store(work.p_z, row, dots(z));
+      add(r, token.across[0], beta);
+    } else {
+      const auto& [r, z, dy] = token.along;
+      store(work.d_r, row, dots(r));
+      add(dy, token.across[1], 1);
+      if (params.solves) add(z, token.across[0], -beta);
     }
+    if constexpr (kReverse) decay(token.scalars);
   }
 
   // The forward sweep leaves the state at a chunk's end, and the reverse one multiplies it by its gradient.
   __device__ __forceinline__ void meet_at_chunk_end(int64_t slot) const {
     const Workspace& work = params.work;
     if (work.states.data == nullptr) return;
+    const auto saved = [&](int line) { return work.states[row_of(slot) * lines + min(first_line + line, lines - 1)]; };
+    if constexpr (kReverse) {
+      store(work.anchors, row_of(slot), dots([&](int line) { return load_line(saved(line)); }));
+    } else {
 #pragma unroll
-    for (int i = 0; i < kLaneLines; ++i) {
-      float* saved = work.states[row_of(slot) * lines + min(first_line + i, lines - 1)];
-      if constexpr (kReverse) {
-        store(work.anchors, row_of(slot), i, dot(state[i], load_line(saved)));
-      } else if (first_line + i < lines) {
-#pragma unroll
-        for (int e = 0; e < kLaneElements; e += 4) {
-          const float4 four{state[i][e], state[i][e + 1], state[i][e + 2], state[i][e + 3]};
-          if (element_of(e) < size) *reinterpret_cast<float4*>(saved + element_of(e)) = four;
-        }
+      for (int i = 0; i < kLaneLines * kLaneElements; i += 4) {
+        const float* four = &state[i / kLaneElements][i % kLaneElements];
+        const int element = element_of(i % kLaneElements);
+        if (first_line + i / kLaneElements >= lines || element >= size) continue;
+        Chunk<float, 4>::store({four[0], four[1], four[2], four[3]}, saved(i / kLaneElements), element);
       }
     }
   }

@@ -99,7 +99,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4) sf_plain_scan_prepare(
       work.r[row][value] = at(in.v);
       if (work.dy.data != nullptr) {
         work.dy[row][value] = at(call.dout) * (call.z.data != nullptr ? silu(at(call.z)) : 1);
-        work.z[row][value] = 0;
       }
     }
     if (lane() > 0) return;
