@@ -1,0 +1,140 @@
+#include "cuda/attention/decode/plan.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/expect.hpp"
+#include "core/text.hpp"
+#include "cuda/driver/stream.hpp"
+
+namespace sf::cuda::attention::decode {
+namespace {
+
+constexpr int64_t kMostSplits = 256;
+constexpr int kLeastShareTiles = 2;
+
+// With batch_invariant, parts depend on their own sequence's length alone.
+constexpr int64_t kInvariantSplits = 32;
+constexpr int kInvariantPartKeys = 512;
+
+int64_t output_rows(const Attention& p) { return p.batch * p.queries * p.heads; }
+bool has_ragged_queries(const Attention& p) { return p.cu_seqlens_q || p.query_lengths; }
+
+int padded_width(const Attention& p) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::max({p.head_size, p.value_size, int64_t{64}}))));
+}
+
+// The most keys that one sequence's queries can see between them.
+int64_t most_keys(const Attention& p) {
+  const int64_t band = p.window_left >= 0 && p.window_right >= 0 ? p.window_left + p.window_right : p.keys;
+  return std::min(p.keys, std::min(band, p.chunk > 0 ? 2 * p.chunk : p.keys) + p.queries);
+}
+
+// The kernels count output rows and units of work in 32 bits.
+bool counts_fit(const Attention& p) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  const int64_t most_items = output_rows(p) / p.kv_heads / kItemRows + p.sequences;
+  return output_rows(p) < kLimit && most_items * (most_keys(p) / tile_keys(padded_width(p)) + 2) < kLimit;
+}
+
+void choose_parts(const AttentionForward& p, const Device& device, ForwardPlan& plan) {
+  const int keys = tile_keys(padded_width(p));
+  const int64_t tiles = std::max<int64_t>(ceil_div(most_keys(p), keys), 1);
+  const int64_t items = p.sequences * ceil_div(p.typical_queries() * p.group(), kItemRows);
+  const int64_t blocks = int64_t{device.multiprocessors} * std::max(device.shared_bytes / kSharedBytes, 1);
+  plan.shares = static_cast<int>(std::min(std::max<int64_t>(blocks / p.kv_heads, 1), items * tiles));
+  if (p.splits > 0) {
+    plan.splits = static_cast<int>(std::min({p.splits, kMostSplits, tiles}));
+  } else if (p.batch_invariant && has_ragged_queries(p)) {
+    plan.splits = 1;
+    plan.reason = "with batch_invariant and queries of several lengths, keys are split only if `splits` is given";
+  } else if (p.batch_invariant) {
+    plan.least_tiles = kInvariantPartKeys / keys;
+    plan.splits = static_cast<int>(std::min(kInvariantSplits, ceil_div(tiles, plan.least_tiles)));
+  } else if (plan.shares == 1 || tiles <= 2 * kLeastShareTiles) {
+    plan.splits = 1;
+  } else {
+    plan.least_tiles = kLeastShareTiles;
+  }
+}
+
+Params params_of(const AttentionForward& p, const ForwardPlan& plan, const Resources& resources) {
+  return {.sequences = p.placement<int>(),
+          .reach = p.reach<int>(),
+          .q = rows_of(p.q),
+          .k = rows_of(p.k),
+          .v = rows_of(p.v),
+          .out = rows_of(p.out),
+          .lse = rows_of_lse(p.lse),
+          .mask = operand<4>(p.mask),
+          .bias = operand<4>(p.bias),
+          .slopes = operand<2>(p.alibi_slopes),
+          .sinks = operand<1>(p.sinks),
+          .work = {.parts = plan.merge_warps > 0 ? resources[plan.parts] : nullptr,
+                   .totals = resources[plan.totals],
+                   .sums = resources[plan.sums],
+                   .stride = plan.part_stride},
+          .kv_heads = Divisor::of(p.kv_heads),
+          .group = Divisor::of(p.group()),
+          .page_size = Divisor::of(std::max<int64_t>(p.k.shape[1], 1)),
+          .type = operand<1>(p.q).type,
+          .heads = static_cast<int>(p.heads),
+          .head_size = static_cast<int>(p.head_size),
+          .value_size = static_cast<int>(p.value_size),
+          .scale = p.scale,
+          .softcap = p.softcap,
+          .shapes_scores = p.softcap != 0 || p.alibi_slopes || p.bias || p.mask ? 1 : 0,
+          .shares = plan.shares,
+          .splits = plan.splits,
+          .least_tiles = plan.least_tiles,
+          .item_rows = plan.item_rows,
+          .merge_warps = plan.merge_warps};
+}
+
+}  // namespace
+
+bool takes(const AttentionForward& p, const Device& /*device*/) {
+  constexpr int64_t kFewQueries = 8;
+  constexpr int64_t kManyKeys = 256;
+  if (p.dropout_share > 0 || !counts_fit(p)) return false;
+  const bool reads_cache = p.page_table || p.cache_rows || (p.key_lengths && !p.cu_seqlens_k);
+  const bool few = p.typical_queries() <= kFewQueries || p.typical_queries() * p.group() <= kItemRows;
+  // The choice itself must not depend on the other sequences' lengths.
+  if (p.batch_invariant) return has_ragged_queries(p) ? reads_cache : few;
+  return few && (reads_cache || p.splits > 0 || p.typical_keys() >= kManyKeys);
+}
+
+ForwardPlan plan(const AttentionForward& p, const Device& device) {
+  for (const Tensor* tensor : {&p.q, &p.k, &p.v, &p.out}) expect_contiguous_along(*tensor, 3, 16);
+  ForwardPlan plan;
+  plan.kernel = concat("sf_attention_decode_", short_name(p.q.dtype), "_d", padded_width(p));
+  plan.item_rows = static_cast<int>(std::min<int64_t>(p.queries * p.group(), kItemRows));
+  choose_parts(p, device, plan);
+  if (plan.splits == 1 && !has_ragged_queries(p)) return plan;
+
+  const bool has_few_rows = output_rows(p) <= int64_t{kWarps} * device.multiprocessors;
+  plan.merge_warps = has_few_rows && !p.batch_invariant ? kWarps : 1;
+  plan.parts = plan.reserve<Parts>(output_rows(p));
+  if (plan.splits == 1) return plan;
+  plan.part_stride = plan.splits > 0 ? output_rows(p) : p.kv_heads * plan.item_rows;
+  const int64_t part_rows = plan.part_stride * (plan.splits > 0 ? plan.splits : 2 * plan.shares);
+  plan.totals = plan.reserve<Totals>(part_rows);
+  plan.sums = plan.reserve<float>(part_rows * p.value_size);
+  return plan;
+}
+
+void launch(const AttentionForward& p, const ForwardPlan& plan, const Device& device, const Resources& resources) {
+  const Stream stream(device, resources.stream);
+  const Params params = params_of(p, plan, resources);
+  if (has_ragged_queries(p)) stream.fill_zero(params.work.parts, output_rows(p) * sizeof(Parts));
+  stream.launch(
+      "attention/decode/parts", plan.kernel,
+      {.blocks = plan.shares * p.kv_heads, .threads = kThreads, .shared_bytes = kSharedBytes, .overlaps_prior = true},
+      params);
+  stream.launch(
+      "attention/decode/merge", "sf_attention_decode_merge",
+      {.blocks = ceil_div(output_rows(p) * plan.merge_warps, kWarps), .threads = kThreads, .overlaps_prior = true},
+      params);
+}
+
+}  // namespace sf::cuda::attention::decode
