@@ -7,6 +7,7 @@
 #include <seqfuse/core.h>
 #include <seqfuse/delta_rule.h>
 #include <seqfuse/norm.h>
+#include <seqfuse/rotary.h>
 #include <seqfuse/selective_scan.h>
 #include <seqfuse/selective_state_update.h>
 #include <seqfuse/ssd.h>

@@ -15,6 +15,7 @@ namespace seqfuse {
 
 SEQFUSE_OPERATOR(attention_forward);
 SEQFUSE_OPERATOR(attention_backward);
+SEQFUSE_OPERATOR(cache_append);
 SEQFUSE_OPERATOR(causal_conv1d_forward);
 SEQFUSE_OPERATOR(causal_conv1d_backward);
 SEQFUSE_OPERATOR(causal_conv1d_update);
@@ -23,6 +24,7 @@ SEQFUSE_OPERATOR(delta_rule_backward);
 SEQFUSE_OPERATOR(delta_rule_step);
 SEQFUSE_OPERATOR(norm_forward);
 SEQFUSE_OPERATOR(norm_backward);
+SEQFUSE_OPERATOR(rotary);
 SEQFUSE_OPERATOR(selective_scan_forward);
 SEQFUSE_OPERATOR(selective_scan_backward);
 SEQFUSE_OPERATOR(selective_state_update);

@@ -5,9 +5,11 @@ from seqfuse._calls import Call, Explanation, LayoutWarning, explain, record_cal
 from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
 from seqfuse._tracing.report import Trace, trace
 from seqfuse.ops.attention import attention
+from seqfuse.ops.cache import attention_with_cache, cache_append
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from seqfuse.ops.gated_delta_rule import gated_delta_rule, gated_delta_rule_step
 from seqfuse.ops.norm import layer_norm, rms_norm
+from seqfuse.ops.rotary import rotary
 from seqfuse.ops.sdpa import route_sdpa, scaled_dot_product_attention
 from seqfuse.ops.selective_scan import selective_scan
 from seqfuse.ops.selective_state_update import selective_state_update
@@ -21,6 +23,8 @@ __all__ = [
     "LayoutWarning",
     "Trace",
     "attention",
+    "attention_with_cache",
+    "cache_append",
     "causal_conv1d",
     "causal_conv1d_update",
     "compat",
@@ -33,6 +37,7 @@ __all__ = [
     "override_settings",
     "record_calls",
     "rms_norm",
+    "rotary",
     "route_sdpa",
     "scaled_dot_product_attention",
     "selective_scan",

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from seqfuse.compat._flash import as_batch, attend_to_stack, expect_axes, refuse_fp8
+from seqfuse.compat._flash3_cache import flash_attn_combine as flash_attn_combine
+from seqfuse.compat._flash3_cache import flash_attn_with_kvcache as flash_attn_with_kvcache
+from seqfuse.compat._flash3_cache import get_scheduler_metadata as get_scheduler_metadata
 from seqfuse.frameworks import Array
 from seqfuse.ops._head_padding import attention_for
 

@@ -8,13 +8,6 @@
 namespace sf {
 namespace {
 
-IndexTable table_of(const Tensor& tensor) {
-  if (tensor.elements() == 0) return {};
-  return {.data = tensor.data,
-          .strides = {tensor.strides[0], tensor.strides[1]},
-          .is_int64 = tensor.dtype == DType::kInt64 ? 1 : 0};
-}
-
 // The pairs (i, j) of a rows x columns matrix with j <= i + diagonal.
 double pairs_up_to(int64_t diagonal, int64_t rows, int64_t columns) {
   const auto triangle = [](int64_t side) {
@@ -25,6 +18,13 @@ double pairs_up_to(int64_t diagonal, int64_t rows, int64_t columns) {
 }
 
 }  // namespace
+
+IndexTable table_of(const Tensor& tensor) {
+  if (tensor.elements() == 0) return {};
+  return {.data = tensor.data,
+          .strides = {tensor.strides[0], tensor.strides[1]},
+          .is_int64 = tensor.dtype == DType::kInt64 ? 1 : 0};
+}
 
 double Attention::scores() const {
   const int64_t n = typical_queries();

@@ -17,6 +17,8 @@ class Indices;
 
 inline constexpr int64_t kMaxAttentionHeadSize = 512;
 
+IndexTable table_of(const Tensor& tensor);
+
 // What the two passes share. Any size but those of heads may be zero.
 struct Attention {
   Tensor q, k, v, out, lse;

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from seqfuse.compat._flash import as_batch, attend_to_stack, expect_axes
+from seqfuse.compat._flash2_cache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from seqfuse.frameworks import Array, Arrays
 from seqfuse.ops._head_padding import attention_for
 from seqfuse.ops.attention import draw_seed, is_tensor
