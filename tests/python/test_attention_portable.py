@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison", "portable_path"
 
 # The head size and an option that choose each variant, in both passes.
 VARIANTS = {
+    "d32": {"head_size": 32},
     "d64": {"head_size": 64},
     "d64_options": {"head_size": 64, "slopes": "heads"},
     "d96": {"head_size": 96},
@@ -52,8 +53,9 @@ def test_lengths_around_the_tiles(variant, dtype):
 @pytest.mark.parametrize(
     ("variant", "sizes"),
     [
+        ("d32", [(8, 24)]),
         ("d64", [(40, 56)]),
-        ("d64_options", [(8, 64), (32, 32), (40, 8)]),
+        ("d64_options", [(8, 64), (32, 40), (40, 8)]),
         ("d96", [(72, 88)]),
         ("d128", [(120, 104)]),
         ("d128_options", [(96, 104), (104, 96), (16, 128), (72, 64)]),

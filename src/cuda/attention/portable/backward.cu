@@ -8,6 +8,7 @@
 //     second team    dQ of the step before        dP = V dO^T     dS = P (dP - delta)     dK += dS Q
 //
 // P goes from each warp to its partner through the exchange, and dS takes its place there for the next step's dQ.
+#include <bit>
 #include <utility>
 
 #include "cuda/attention/portable/dq.cuh"
@@ -18,26 +19,30 @@
 namespace sf::cuda::attention::portable {
 
 // It lies in shared memory, so that it takes no registers between its uses.
-struct BackwardContext {
+struct alignas(16) BackwardContext {
+  // Where the sequence starts in the block's first head.
+  const std::byte* q;
+  const std::byte* dout;
+  int64_t sums;
+  const uint16_t* bias;
+  uint16_t* dbias;
+  int dq_tile;
+
   Work work;
   Sequence sequence;
   int kv_head;
   int first_head;
-  int first_key;      // counted from the sequence's first used one, and so maybe negative
-  Range keys;         // of the tile, that some query sees; the others may hold anything, and load as zeros
-  Range steps;        // step s is block s / heads of the queries, for head first_head + s % heads
-  int first_dq_tile;  // the sequence's, in head 0
+  int first_key;  // counted from the sequence's first used one, and so maybe negative
+  Range keys;     // of the tile, that some query sees; the others may hold anything, and load as zeros
+  Range steps;    // step s is block s / heads of the queries, for head first_head + s % heads
 };
 
-// What the first team tells the second about a step.
+// What comes with a step's tiles.
 template <int kQueries>
 struct alignas(16) Note {
-  int32_t step;  // -1: there are no more
-  int32_t dq_tile;
-  int32_t queries;  // that are left of the sequence
-  uint16_t* dbias;  // at the step's first query and the tile's first key
-  alignas(16) float lse[kQueries];
+  float lse[kQueries];
   float delta[kQueries];
+  int32_t step;  // -1: there are no more
 };
 
 template <HalfWidth T, BackwardConfig kConfig>
@@ -94,15 +99,23 @@ class Backward {
     const Range queries =
         Sight<true>{band}.of_any(keys) & (Range{0, share} + share * sharing.query_parts.remainder(work.head));
     const int heads = sharing.heads.value;
-    return {.work = work,
+    const int head = static_cast<int>(sharing.query_parts.quotient(work.head)) * heads;
+    const RowSpan<int> used = sequence.queries;
+    return {.q = params_.q.bytes.at<const std::byte>(used.batch, used.first, head),
+            .dout = params_.dout.bytes.at<const std::byte>(used.batch, used.first, head),
+            .sums = int64_t{used.batch * scoring_.heads + head} * scoring_.sequences.queries.rows + used.first,
+            .bias = kOptions ? first_entry<const uint16_t>(scoring_.bias, sequence, head) : nullptr,
+            .dbias = kOptions ? first_entry<uint16_t>(params_.dbias, sequence, head) : nullptr,
+            .dq_tile = params_.dq.tiling.number(scoring_.sequences.queries, work.sequence, head),
+            .work = work,
             .sequence = sequence,
             .kv_head = static_cast<int>(sharing.parts.quotient(work.head)),
-            .first_head = static_cast<int>(sharing.query_parts.quotient(work.head)) * heads,
+            .first_head = head,
             .first_key = first_key,
             .keys = keys,
-            .steps = queries.empty() ? Range{}
-                                     : Range{queries.begin / kQueries * heads, ceil_div(queries.end, kQueries) * heads},
-            .first_dq_tile = params_.dq.tiling.number(scoring_.sequences.queries, work.sequence, 0)};
+            .steps = queries.empty()
+                         ? Range{}
+                         : Range{queries.begin / kQueries * heads, ceil_div(queries.end, kQueries) * heads}};
   }
 
   // The first team: dv.
@@ -123,7 +136,7 @@ class Backward {
       if (!step) break;
       const Slots slot = exchange(stage).of_warp(warp_);
       if (kOptions && scoring_.stages_bias) {
-        place_of(step.index).request_bias(slot.data);
+        place_of(step.index).request_bias(bias_of(step.index), slot.data);
         ptx::commit_copies();
       }
       const Step next = load_next(steps, stage ^ 1);
@@ -139,6 +152,7 @@ class Backward {
       });
       const Packed weights = hand_over(scores, slopes, place, slot);
       ptx::named_arrive(kPairBarrier + warp_, 64);
+      if (kOptions && scoring_.stages_bias && next) place_of(next.index).prefetch_bias(bias_of(next.index));
       add_weighted_rows(dv, weights, dout_tile(stage), RunsOf<kConfig>{params_.v.columns});
       step = next;
     }
@@ -159,16 +173,15 @@ class Backward {
     WarpTile<kRows, kWidth> dk;
     dk.clear();
     int step = -1;
-    int dq_tile = 0;
     for (int stage = 0;; stage ^= 1) {
       ptx::named_wait(kBlockBarrier, 2 * kTeamThreads);
       const int before = std::exchange(step, note(stage).step);
-      const int tile_before = std::exchange(dq_tile, note(stage).dq_tile);
-      if (before >= 0) add_dq(exchange(stage ^ 1), before, tile_before);
+      if (before >= 0) add_dq(exchange(stage ^ 1), before);
       if (step < 0) break;
 
       Scores ds;
       dot_rows<T>(ds, v, dout_tile(stage), RunsOf<kConfig>{params_.v.columns});
+      if (before >= 0) turns().pass(before);
       const Slots slot = exchange(stage).of_warp(warp_);
       Packed packed;
       ptx::named_wait(kPairBarrier + warp_, 64);
@@ -178,8 +191,7 @@ class Backward {
       __syncwarp();
       slot.write(packed);
       add_weighted_rows(dk, packed, q_tile(stage), RunsOf<kConfig>{params_.q.columns});
-      if (before >= 0) turns().pass(before);
-      if (kOptions && params_.dbias.data != nullptr) store_dbias(slot, note(stage));
+      if (kOptions && params_.dbias.data != nullptr) store_dbias(slot, step);
     }
     if (!context().steps.empty()) turns().await(context().steps.begin);
     turns().pass(0);
@@ -217,10 +229,17 @@ class Backward {
 
   __device__ __forceinline__ Turns turns() const { return {params_, context().work}; }
 
+  // A step's head, counted from the block's first, and its block of queries.
+  __device__ __forceinline__ uint32_t head_of(int step) const { return params_.sharing.heads.remainder(step); }
+  __device__ __forceinline__ uint32_t block_of(int step) const { return params_.sharing.heads.quotient(step); }
+
   __device__ __forceinline__ Place place_of(int step) const {
-    const Divisor& heads = params_.sharing.heads;
-    return {scoring_, context().sequence, context().first_head + static_cast<int>(heads.remainder(step)),
-            context().first_key + warp_ * kRows, static_cast<int>(heads.quotient(step)) * kQueries};
+    return {scoring_, context().sequence, context().first_head + static_cast<int>(head_of(step)),
+            context().first_key + warp_ * kRows, static_cast<int>(block_of(step)) * kQueries};
+  }
+
+  __device__ __forceinline__ const uint16_t* bias_of(int step) const {
+    return context().bias + head_of(step) * scoring_.bias.strides[1];
   }
 
   template <int kColumns>
@@ -237,29 +256,24 @@ class Backward {
       return summary_flags<kQueries, kKeys>(scoring_, place.sequence, place.head, place.first_column,
                                             context().first_key);
     });
+    const BackwardContext own = context();
     Note<kQueries>& target = note(stage);
-    const Place place = place_of(step.index);
-    const RowSpan<int> used = context().sequence.queries;
-    const int row = used.first + place.first_column;
-    if (threadIdx.x == kTeamThreads - 1) {
-      target.step = step.index;
-      target.dq_tile = context().first_dq_tile + place.head * params_.dq.tiling.tiles + place.first_column / kQueries;
-      if constexpr (kOptions) {
-        target.queries = used.end() - row;
-        target.dbias = params_.dbias.at<uint16_t>(used.batch, row, place.head) + context().first_key;
-      }
-    }
+    if (threadIdx.x == 0) target.step = step.index;
     if (!step) return step;
 
-    if (const int own = threadIdx.x % kQueries; threadIdx.x < 2 * kQueries) {
-      const int64_t index = int64_t{used.batch * scoring_.heads + place.head} * scoring_.sequences.queries.rows + row;
-      const bool is_lse = threadIdx.x < kQueries;
-      ptx::copy_async<4>((is_lse ? target.lse : target.delta) + own,
-                         (is_lse ? params_.sums.lse : params_.sums.delta) + index + own, row + own < used.end());
+    const uint32_t head = head_of(step.index);
+    const auto first = static_cast<int>(block_of(step.index)) * kQueries;
+    const Range used{0, own.sequence.queries.length};
+    const auto load = [&](Tile<kQueries, kWidth> tile, const std::byte* start, const Input& input) {
+      tile.load({start + head * input.bytes.head_stride, input.bytes.row_stride, input.columns}, first, used);
+    };
+    load(q_tile(stage), own.q, params_.q);
+    load(dout_tile(stage), own.dout, params_.dout);
+    if (const int query = threadIdx.x; query < kQueries) {
+      const int64_t index = own.sums + int64_t{head} * scoring_.sequences.queries.rows + (first + query);
+      ptx::copy_async<4>(target.lse + query, params_.sums.lse + index, first + query < used.end);
+      ptx::copy_async<4>(target.delta + query, params_.sums.delta + index, first + query < used.end);
     }
-    q_tile(stage).load(line_of(params_.q, used.batch, place.head), row, {0, used.end()});
-    dout_tile(stage).load(line_of(params_.dout, used.batch, place.head), row, {0, used.end()});
-    if (kOptions && scoring_.stages_bias) place.prefetch_bias();
     return step;
   }
 
@@ -320,13 +334,15 @@ class Backward {
   }
 
   // dQ = dS^T K, a piece to each warp.
-  __device__ __forceinline__ void add_dq(Slots ds, int step, int tile) const {
-    constexpr int kWarpsAcross = std::min(kTeamWarps, kWidth / DqSum::kPatchColumns);
+  __device__ __forceinline__ void add_dq(Slots ds, int step) const {
+    constexpr int kColumns = std::bit_ceil<uint32_t>(kConfig.head_size);
+    constexpr int kWarpsAcross = std::min(kTeamWarps, kColumns / DqSum::kPatchColumns);
     constexpr int kPieceRows = kQueries * kWarpsAcross / kTeamWarps;
-    constexpr int kPieceColumns = kWidth / kWarpsAcross;
+    constexpr int kPieceColumns = kColumns / kWarpsAcross;
     const int row = static_cast<uint32_t>(warp_) / kWarpsAcross * kPieceRows;
     const int column = static_cast<uint32_t>(warp_) % kWarpsAcross * kPieceColumns;
     if (column >= params_.q.columns) return;
+    const int tile = context().dq_tile + head_of(step) * params_.dq.tiling.tiles + block_of(step);
     WarpTile<kPieceRows, kPieceColumns> piece;
     piece.clear();
     multiply<T>(piece, ds.transposed(row), k_tile().right_transposed(column), 0, kKeys / 16);
@@ -335,10 +351,13 @@ class Backward {
   }
 
   // A bias that nothing is broadcast over has dS for its gradient.
-  __device__ __forceinline__ void store_dbias(Slots slot, const Note<kQueries>& step) const {
+  __device__ __forceinline__ void store_dbias(Slots slot, int step) const {
     const auto ds = slot.transposed(0);
-    const int keys = min(context().sequence.keys.length - context().first_key - warp_ * kRows, kRows);
-    T* const origin = reinterpret_cast<T*>(step.dbias) + warp_ * kRows;
+    const Place place = place_of(step);
+    const int keys = min(place.sequence.keys.length - place.first_row, kRows);
+    T* const origin =
+        reinterpret_cast<T*>(context().dbias) + head_of(step) * params_.dbias.strides[1] + place.first_row;
+    __builtin_assume(__isGlobal(origin));
     __syncwarp();
 #pragma unroll
     for (int strip = 0; strip < kQueries / 16; ++strip) {
@@ -347,9 +366,9 @@ class Backward {
       for (int i = 0; i < kRows / 16; ++i) ds.load(blocks[i], strip, i);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int query = Scores::row(2 * strip + half);
+        const int query = place.first_column + Scores::row(2 * strip + half);
         uint32_t pairs[4] = {blocks[0][half], blocks[0][half + 2], blocks[1][half], blocks[1][half + 2]};
-        store_quad(origin + query * params_.dbias.row_stride, pairs, query < step.queries ? keys : 0);
+        store_quad(origin + query * params_.dbias.strides[2], pairs, query < place.sequence.queries.length ? keys : 0);
       }
     }
   }

@@ -9,6 +9,7 @@ namespace sf::cuda::attention::portable {
 struct ForwardContext {
   Work work;
   Sequence sequence;
+  const uint16_t* bias;  // its first_entry(), if it is staged
 };
 
 template <HalfWidth T, ForwardConfig kConfig>
@@ -22,7 +23,9 @@ class Forward {
       if (params.lse.data != nullptr) *params.lse.at<float>(0, row, work.head) = -kInfinity;
     });
     if (work.first < 0) return;
-    const ForwardContext own{work, Sequence(params.scoring, work.sequence)};
+    const Sequence sequence(params.scoring, work.sequence);
+    const ForwardContext own{
+        work, sequence, kOptions ? first_entry<const uint16_t>(params.scoring.bias, sequence, work.head) : nullptr};
     if (threadIdx.x == 0) context() = own;
     Forward(params, own).attend(own);
   }
@@ -135,8 +138,7 @@ class Forward {
     });
     if (!step) return step;
     if (kOptions && scoring_.sequences.pages) {
-      load_pages(k_tile(stage), k_, params_.k.bytes.batch_stride, step, own.sequence);
-      load_pages(v_tile(stage), v_, params_.v.bytes.batch_stride, step, own.sequence);
+      load_pages(stage, step.index * kKeys, own.sequence);
     } else {
       k_tile(stage).load(k_, step.index * kKeys, keys_);
       v_tile(stage).load(v_, step.index * kKeys, keys_);
@@ -144,18 +146,27 @@ class Forward {
     return step;
   }
 
-  __device__ __forceinline__ void load_pages(Tile<kKeys, kWidth> tile, Line line, int64_t page_stride, Step step,
-                                             const Sequence& sequence) const {
-    const int index = sequence.index;
-    const int origin = sequence.keys.first;
-    tile.gather(origin + step.index * kKeys, keys_ + origin, line.columns, [&](int row, bool wanted, int bytes) {
-      const uint32_t page = wanted ? scoring_.sequences.pages.page(index, params_.page_size.quotient(row)) : 0;
-      return line.data + bytes + page * page_stride + params_.page_size.remainder(row) * line.stride;
-    });
+  // A row that is not wanted looks up the nearest that is, so that the look-ups need no branch and go out together.
+  __device__ __forceinline__ void load_pages(int stage, int first, Sequence sequence) const {
+    using Keys = Tile<kKeys, kWidth>;
+    uint32_t pages[Keys::kRounds];
+    uint32_t rows[Keys::kRounds];
+#pragma unroll
+    for (int round = 0; round < Keys::kRounds; ++round) {
+      const int row = sequence.keys.first + min(max(first + Keys::own_row(round), keys_.begin), keys_.end - 1);
+      pages[round] = scoring_.sequences.pages.page(sequence.index, params_.page_size.quotient(row));
+      rows[round] = params_.page_size.remainder(row);
+    }
+    const auto load = [&](Keys tile, Line line, int64_t page_stride) {
+      tile.gather(line, first, keys_,
+                  [&](int round) { return pages[round] * page_stride + rows[round] * line.stride; });
+    };
+    load(k_tile(stage), k_, params_.k.bytes.batch_stride);
+    load(v_tile(stage), v_, params_.v.bytes.batch_stride);
   }
 
   __device__ __forceinline__ void request_bias(Step step, const ForwardContext& own) const {
-    if (kOptions && scoring_.stages_bias && step) place_of(step, own).request_bias(bias_slot());
+    if (kOptions && scoring_.stages_bias && step) place_of(step, own).request_bias(own.bias, bias_slot());
   }
 
   __device__ __forceinline__ void apply_options(Scores& scores, Step step, Step next) const {

@@ -80,8 +80,8 @@ struct Sharing {
 
 struct BackwardParams {
   Input q, k, v, dout;
-  Rows dk, dv;  // with a head for each part
-  Rows dbias;   // data is null unless this kernel writes it
+  Rows dk, dv;       // with a head for each part
+  Operand<4> dbias;  // data is null unless this kernel writes it
   Scoring scoring;
   Tiling tiling;
   Sharing sharing;

@@ -58,12 +58,17 @@ Tiling tiling_of(const Attention& p, const Tensor& cu_seqlens, int64_t length, i
           .reversed = 0};
 }
 
-// Even sections, as wide as a part of L2 allows. `sharing` lines in a row stream the same `bytes`.
-int32_t section_of(const Tiling& tiling, int64_t bytes, int64_t sharing, const Device& device) {
+// Even sections, as wide as a part of L2 allows; `sharing` lines in a row stream the same `bytes`. When the `resident`
+// blocks are renewed only a few times, a long tile that starts late costs more than misses do, and sections are wider.
+int32_t section_of(const Tiling& tiling, int64_t bytes, int64_t sharing, int64_t resident, const Device& device) {
   constexpr int kL2Parts = 3;
-  const int64_t groups = std::max<int64_t>(tiling.lines / sharing, 1);
-  const int64_t most = std::max<int64_t>(device.l2_bytes / kL2Parts / std::max<int64_t>(bytes, 1), 1);
-  return static_cast<int32_t>(ceil_div(groups, ceil_div(groups, most)) * sharing);
+  constexpr int kFewRounds = 8;
+  if (tiling.count() == 0) return 1;
+  const int64_t groups = tiling.lines / sharing;
+  int64_t sections = ceil_div(groups, std::max<int64_t>(device.l2_bytes / kL2Parts / std::max<int64_t>(bytes, 1), 1));
+  if (tiling.count() < kFewRounds * resident)
+    sections = std::clamp<int64_t>(tiling.count() / (2 * resident), 1, sections);
+  return static_cast<int32_t>(ceil_div(groups, sections) * sharing);
 }
 
 // Shares the steps of each tile of keys among as many blocks as ends the pass soonest. A block has a multiprocessor to
@@ -162,7 +167,8 @@ ForwardPlan plan(const AttentionForward& p, const Device& device) {
   result.tiling = tiling_of(p, p.cu_seqlens_q, p.queries, p.heads, variant.queries);
   result.tiling.reversed = 1;
   const int64_t streamed = p.keys * (p.head_size + p.value_size) * kElementBytes;
-  result.tiling.section = p.banded() ? section_of(result.tiling, streamed, p.group(), device) : 1;
+  result.tiling.section =
+      p.banded() ? section_of(result.tiling, streamed, p.group(), 2 * device.multiprocessors, device) : 1;
   result.summary = plan_summary(result, p.mask ? p.mask : p.bias, variant.queries, variant.keys);
   result.stages_bias = lies_in_chunks(p.bias, p);
   result.shape = {.blocks = result.tiling.count(),
@@ -180,7 +186,8 @@ BackwardPlan plan(const AttentionBackward& p, const Device& device) {
   share_steps(result, p, variant, device);
   result.tiling = tiling_of(p, p.cu_seqlens_k, p.keys, p.kv_heads * result.parts(), variant.keys);
   const int64_t streamed = p.group() * p.queries * (3 * p.head_size + p.value_size) * kElementBytes / result.parts();
-  result.tiling.section = p.banded() || p.deterministic ? section_of(result.tiling, streamed, 1, device) : 1;
+  result.tiling.section =
+      p.banded() || p.deterministic ? section_of(result.tiling, streamed, 1, device.multiprocessors, device) : 1;
   result.stages_bias = lies_in_chunks(p.bias, p);
   result.shape = {.blocks = result.tiling.count(), .threads = 2 * kTeamThreads, .shared_bytes = variant.shared_bytes()};
 

@@ -99,13 +99,20 @@ __device__ __forceinline__ uint32_t summary_flags(const Scoring& scoring, const 
                                                keys + sequence.keys.first);
 }
 
+// A sequence's first entry in a mask, a bias or its gradient.
+template <class Element>
+__device__ __forceinline__ Element* first_entry(const Operand<4>& tensor, const Sequence& sequence, int head) {
+  return static_cast<Element*>(tensor.data) + sequence.queries.batch * tensor.strides[0] + head * tensor.strides[1] +
+         sequence.queries.first * tensor.strides[2] + sequence.keys.first * tensor.strides[3];
+}
+
 // The place of a warp's tile of scores, whose rows are queries or, if kTransposed, keys.
 template <HalfWidth T, int kRows, int kColumns, bool kTransposed>
 struct ScorePlace {
   using Scores = WarpTile<kRows, kColumns>;
 
   const Scoring& scoring;
-  const Sequence& sequence;
+  const Sequence sequence;
   int head;
   int first_row;  // counted from the sequence's first used one, and so maybe negative
   int first_column;
@@ -155,17 +162,26 @@ struct ScorePlace {
     }
   }
 
-  // With Scoring::stages_bias, the bias comes through a slot of shared memory that is the warp's own.
-  __device__ __forceinline__ void request_bias(std::byte* slot) const {
-    for_each_bias_chunk([&](int query, int chunk, const void* source, bool present) {
-      ptx::copy_async<16>(slot + slot_offset(query, chunk), source, present);
-    });
+  // With Scoring::stages_bias, the bias comes through a slot of shared memory that is the warp's own. `first` is the
+  // head's first_entry().
+  __device__ __forceinline__ void request_bias(const uint16_t* first, std::byte* slot) const {
+    const uint32_t lane = ptx::fresh_thread_index() % 32;
+    const int query = first_query() + static_cast<int>(lane / kChunks);
+    const int key = first_key() + static_cast<int>(lane % kChunks * 8);
+    const int queries = key < sequence.keys.length ? sequence.queries.length : 0;
+#pragma unroll
+    for (int down = 0; down < kQueries; down += 32 / kChunks) {
+      ptx::copy_async<16>(slot + slot_offset(lane / kChunks + down, lane % kChunks),
+                          first + key + static_cast<uint32_t>(query + down) * scoring.bias.strides[2],
+                          query + down < queries);
+    }
   }
 
-  __device__ __forceinline__ void prefetch_bias() const {
-    for_each_bias_chunk([](int, int, const void* source, bool present) {
-      if (present) ptx::prefetch_to_l2(source);
-    });
+  __device__ __forceinline__ void prefetch_bias(const uint16_t* first) const {
+    const int query = first_query() + static_cast<int>(ptx::fresh_thread_index() % kQueries);
+    if (query < sequence.queries.length && first_key() < sequence.keys.length) {
+      ptx::prefetch_to_l2(first + first_key() + query * scoring.bias.strides[2]);
+    }
   }
 
   __device__ __forceinline__ void add_bias(Scores& scores, const std::byte* slot) const {
@@ -208,13 +224,8 @@ struct ScorePlace {
     return {first_row + lane / 4, first_column + lane % 4 * 2};
   }
 
-  // The sequence's first score.
-  template <class Element>
-  __device__ __forceinline__ const Element* origin(const Operand<4>& tensor) const {
-    return static_cast<const Element*>(tensor.data) + sequence.queries.batch * tensor.strides[0] +
-           head * tensor.strides[1] + sequence.queries.first * tensor.strides[2] +
-           sequence.keys.first * tensor.strides[3];
-  }
+  __device__ __forceinline__ int first_query() const { return kTransposed ? first_column : first_row; }
+  __device__ __forceinline__ int first_key() const { return kTransposed ? first_row : first_column; }
 
   // Places outside the sequence read its nearest, and are hidden later.
   template <class Element, class Visit>
@@ -222,7 +233,7 @@ struct ScorePlace {
     const uint32_t last_row = (kTransposed ? sequence.keys : sequence.queries).length - 1;
     const uint32_t last_column = (kTransposed ? sequence.queries : sequence.keys).length - 1;
     const Corner corner = own_corner();
-    const Element* first = origin<Element>(tensor);
+    const Element* first = first_entry<const Element>(tensor, sequence, head);
     scores.for_each([&](float& score, int own, int at) {
       const Element* line = first + min(corner.row + 8 * own, last_row) * tensor.strides[kTransposed ? 3 : 2];
       visit(score, __ldg(line + min(corner.column + at, last_column) * tensor.strides[kTransposed ? 2 : 3]));
@@ -232,22 +243,6 @@ struct ScorePlace {
   // The 8 queries that ldmatrix reads together lie in different banks.
   static __device__ __forceinline__ int slot_offset(uint32_t query, uint32_t chunk) {
     return 16 * (query * kChunks + (chunk ^ query * kChunks / 8 % kChunks));
-  }
-
-  template <class Visit>
-  __device__ __forceinline__ void for_each_bias_chunk(const Visit& visit) const {
-    const auto lane = ptx::fresh_thread_index() % 32;
-    const auto own = static_cast<int>(lane / kChunks);
-    const auto chunk = static_cast<int>(lane % kChunks);
-    const int query = (kTransposed ? first_column : first_row) + own;
-    const int key = (kTransposed ? first_row : first_column) + 8 * chunk;
-    const int64_t stride = scoring.bias.strides[2];
-    const uint16_t* source = origin<uint16_t>(scoring.bias) + query * stride + key;
-#pragma unroll
-    for (int first = 0; first < kQueries; first += 32 / kChunks) {
-      visit(own + first, chunk, source + first * stride,
-            query + first < sequence.queries.length && key < sequence.keys.length);
-    }
   }
 };
 

@@ -105,33 +105,34 @@ struct Tile {
 
   std::byte* data;
 
-  // A team starts to load the tile from row `first` on. Rows outside `wanted`, and columns from `columns`, become
-  // zeros. row_at(row, whether it is wanted, bytes) is the address that many bytes into a row.
-  template <class RowAt>
-  __device__ __forceinline__ void gather(int first, Range wanted, int columns, const RowAt& row_at) const {
-    constexpr int kRowsAtOnce = kTeamThreads / 8;
-    const int own = static_cast<int>(threadIdx.x % kTeamThreads / 8);
+  // A team loads the tile in rounds, with eight threads to a row.
+  static constexpr int kRounds = kRows / (kTeamThreads / 8);
+  static __device__ __forceinline__ int own_row(int round) {
+    return static_cast<int>(threadIdx.x % kTeamThreads / 8) + kRows / kRounds * round;
+  }
+
+  // Starts to load it from row `first` on. Rows outside `wanted`, and columns that the line lacks, become zeros.
+  // offset_of(round) is where this thread's row lies in the line, in bytes.
+  template <class OffsetOf>
+  __device__ __forceinline__ void gather(Line line, int first, Range wanted, const OffsetOf& offset_of) const {
     const int column = static_cast<int>(threadIdx.x % 8 * 8);
-    std::byte* target = data + Layout::offset(own, column);
+    std::byte* target = data + Layout::offset(own_row(0), column);
+    const std::byte* base = line.data + column * kElementBytes;
+    asm("" : "+l"(base));  // or the compiler takes the sum apart, and adds its terms again for every row
 #pragma unroll
-    for (int down = 0; down < kRows; down += kRowsAtOnce) {
-      const int row = first + own + down;
-      const bool present = wanted.holds(row);
-      const std::byte* source = row_at(row, present, column * kElementBytes);
+    for (int round = 0; round < kRounds; ++round) {
+      const bool present = wanted.holds(first + own_row(round));
+      const std::byte* source = base + offset_of(round);
 #pragma unroll
       for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
-        ptx::copy_async<16>(target + Layout::plain_offset(down, panel), source + panel * kElementBytes,
-                            present && column + panel < columns);
+        ptx::copy_async<16>(target + Layout::plain_offset(kRows / kRounds * round, panel),
+                            source + panel * kElementBytes, present && column + panel < line.columns);
       }
     }
   }
 
   __device__ __forceinline__ void load(Line line, int first, Range wanted) const {
-    gather(first, wanted, line.columns, [&](uint32_t row, bool, int bytes) {
-      const std::byte* base = line.data + bytes;
-      asm("" : "+l"(base));  // or the compiler takes the sum apart, and adds its terms again for every row
-      return base + row * line.stride;
-    });
+    gather(line, first, wanted, [&](int round) { return static_cast<uint32_t>(first + own_row(round)) * line.stride; });
   }
 
   template <int kFirst>

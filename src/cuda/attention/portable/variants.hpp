@@ -41,7 +41,7 @@ struct BackwardConfig {
   int held_v;  // and of v, the second
   bool options;
 
-  static constexpr int kNoteBytes = 32;  // besides two floats for each query
+  static constexpr int kNoteBytes = 16;  // besides two floats for each query
 
   constexpr int width() const { return round_up(head_size, kPanelColumns); }
   constexpr int stage_bytes() const { return 2 * queries * width() * kElementBytes; }
@@ -57,6 +57,7 @@ struct BackwardConfig {
 // A call takes the first variant that has what it needs and would multiply no run of padding.
 // clang-format off
 #define SF_PORTABLE_FORWARD_VARIANTS(X)                                                         \
+  X(d32,          .head_size = 32,  .queries = 128, .keys = 64, .held = 64,  .options = false) \
   X(d64,          .head_size = 64,  .queries = 128, .keys = 64, .held = 64,  .options = false) \
   X(d64_options,  .head_size = 64,  .queries = 128, .keys = 32, .held = 0,   .options = true)  \
   X(d96,          .head_size = 96,  .queries = 128, .keys = 32, .held = 64,  .options = false) \
@@ -66,6 +67,7 @@ struct BackwardConfig {
   X(d256_options, .head_size = 256, .queries = 64,  .keys = 32, .held = 128, .options = true)
 
 #define SF_PORTABLE_BACKWARD_VARIANTS(X)                                                                        \
+  X(d32,          .head_size = 32,  .queries = 64, .keys = 128, .held_k = 64,  .held_v = 64,  .options = false) \
   X(d64,          .head_size = 64,  .queries = 64, .keys = 128, .held_k = 64,  .held_v = 64,  .options = false) \
   X(d64_options,  .head_size = 64,  .queries = 32, .keys = 128, .held_k = 64,  .held_v = 0,   .options = true)  \
   X(d96,          .head_size = 96,  .queries = 32, .keys = 128, .held_k = 64,  .held_v = 64,  .options = false) \
