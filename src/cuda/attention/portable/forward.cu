@@ -207,7 +207,8 @@ class Forward {
   Steps<kOptions> steps_;  // blocks of keys
 };
 
-// At this size a word or two of the loop's bounds do not fit beside the tiles, and cost a load a step.
+// At these sizes ptxas spills a few of the loop's bounds to start its loads of k and v earlier: a load or two a step.
+// MAY_SPILL d96
 // MAY_SPILL d128
 #define SF_KERNEL(NAME, T, ...)                                                                                      \
   extern "C" __global__ void __launch_bounds__(kTeamThreads, 2) NAME(const __grid_constant__ ForwardParams params) { \
