@@ -78,6 +78,12 @@ class Case:
         arguments, references = _solved_once(self) if self.device == "cpu" else _solved(self)
         check(arguments, references, repr(self))
 
+    def check_against_cpu(self):
+        """For the sanitizers: racecheck itself fails in some of PyTorch's matrix products on the GPU."""
+        _, references = _solved(self.but(device="cpu"))
+        moved = [{name: value.to(self.device) for name, value in each.items()} for each in references]
+        check(self.arguments(), moved, repr(self))
+
 
 def run(arguments, function=seqfuse.attention):
     """Returns a dict of out, lse and, unless k and v are a cache, every gradient."""

@@ -189,7 +189,7 @@ SANITIZED = {
 @pytest.mark.parametrize("backend", GPU_PATHS, indirect=True)
 @pytest.mark.parametrize("name", SANITIZED)
 def test_partial_tiles_with_options(backend, name):
-    SANITIZED[name].but(device="cuda").check()
+    SANITIZED[name].but(device="cuda").check_against_cpu()
 
 
 @pytest.mark.parametrize(

@@ -32,11 +32,11 @@ def portable_path():
     torch.cuda.synchronize()
 
 
-def check_on(variant, cases):
+def check_on(variant, cases, judge=Case.check):
     """Few queries have a forward kernel of their own, so only the backward pass is sure to run the variant."""
     with seqfuse.record_calls() as calls:
         for case in cases:
-            case.but(device="cuda").check()
+            judge(case.but(device="cuda"))
     ours = [call for call in calls if "_portable_" in call.kernel]
     assert {call.op for call in ours} == {"attention_forward", "attention_backward"}
     assert all(call.kernel.endswith(variant) for call in ours), {call.kernel for call in ours}
@@ -148,4 +148,4 @@ def test_each_way_to_the_gradient_of_a_bias(head_size, options):
 def test_partial_tiles_in_a_fixed_order(variant):
     bias = "bhqk" if "options" in variant else ""
     common = {"sequences": 1, "heads": 2, "kv_heads": 1, "causal": True, "deterministic": True}
-    check_on(variant, [Case(139, 168, bias=bias, **common, **VARIANTS[variant])])
+    check_on(variant, [Case(139, 168, bias=bias, **common, **VARIANTS[variant])], Case.check_against_cpu)
