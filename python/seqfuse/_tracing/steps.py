@@ -88,7 +88,7 @@ class _Walk:
             while start + duration / 2 > scopes[-1][0]:
                 scopes.pop()
             context = scopes[-1][1]
-            if place:
+            if place and action not in (Action.VIEW, Action.COPY):  # the binding may do these before its call
                 context = context._replace(location=place.get("at"), fused_sdpa_off="fused_sdpa_off" in place)
                 place = {}
             if action in _SCOPES:

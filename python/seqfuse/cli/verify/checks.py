@@ -141,7 +141,7 @@ class _Verifier:
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore")
                         forms.append(self._baseline(name, peer, ours, profiled=False))
-                except (ImportError, RuntimeError):
+                except (ImportError, RuntimeError, TypeError):  # the last from a torch too old for an option
                     continue
         return forms
 
