@@ -72,6 +72,7 @@ struct BackwardWideKeys {
       p.pairs[i][2] = pairs.z;
       p.pairs[i][3] = pairs.w;
     }
+    __syncwarp();  // lane 0 frees the buffer for them all
     Accumulator<C.queries> probabilities;
     p.unpack(probabilities);
     finish<0>(gradients);
