@@ -111,11 +111,12 @@ class Fetch {
   AnyChunk<4> chunks_[4];
 };
 
-// x y^T, of which a square holds every 16th column. Short runs of products are summed on their own, which rounds less.
+// x y^T, of which a square holds every 16th column. Short runs of products are summed on their own, and each
+// starts from what the total lost of the one before: a score's absolute error is every weight's relative one.
 __device__ __forceinline__ Square dot_rows(const Params& p, Shared& shared, const Operand<4>& x, const TileRows& x_rows,
                                            const Operand<4>& y, const TileRows& y_rows, int size) {
   constexpr int kRun = 16;
-  Square total;
+  Square total, run;
 #pragma unroll 1
   for (int first = 0; first < size; first += kTile) {
     const Fetch a(p, x, x_rows, first, size);
@@ -126,7 +127,6 @@ __device__ __forceinline__ Square dot_rows(const Params& p, Shared& shared, cons
     __syncthreads();
 #pragma unroll 1
     for (int start = 0; start < min(size - first, kTile); start += kRun) {
-      Square run;
 #pragma unroll
       for (int step = 0; step < kRun; step += 4) {
         Floats<4> left[4];
@@ -140,7 +140,11 @@ __device__ __forceinline__ Square dot_rows(const Params& p, Shared& shared, cons
         }
       }
 #pragma unroll
-      for (int n = 0; n < 16; ++n) total.at[n / 4][n % 4] += run.at[n / 4][n % 4];
+      for (int n = 0; n < 16; ++n) {
+        const float before = total.at[n / 4][n % 4];
+        total.at[n / 4][n % 4] += run.at[n / 4][n % 4];
+        run.at[n / 4][n % 4] -= total.at[n / 4][n % 4] - before;
+      }
     }
   }
   return total;
