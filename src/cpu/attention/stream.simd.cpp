@@ -83,6 +83,11 @@ void attend(const AttentionSequence& sequence, Range kv_heads, Range all_keys, c
   }
 
   const auto block_from = [&](int64_t first) { return overlap(all_keys, {first, first + kBlockKeys}); };
+  // One float32 row has so little arithmetic that the core's own loads run far enough ahead.
+  const bool prefetches = rows.end > 1 || p.k.dtype != DType::kFloat32;
+  const auto ahead = [&](const BlockRows& next, int64_t kv_head) {
+    return prefetches ? next.in_place(kv_head) : ScatteredRows{};
+  };
   const Matrix copy = plan.copy.at(scratch);
   BlockRows one(p.k, copy), other(p.k, copy), v(p.v, copy);
   BlockRows *k = &one, *next_k = &other;
@@ -96,12 +101,12 @@ void attend(const AttentionSequence& sequence, Range kv_heads, Range all_keys, c
       if (is_hidden(unit, rows, keys)) continue;
       const int64_t first_row = (kv_head - kv_heads.begin) * rows.end;
       const RunningSoftmax state = running_softmax(plan, scratch).from(first_row);
-      score_keys(q.from(first_row), rows.end, k->read(unit, kv_head), scores, v.in_place(kv_head));
+      score_keys(q.from(first_row), rows.end, k->read(unit, kv_head), scores, ahead(v, kv_head));
       finish_scores(unit, rows, keys, scores);
       advance_softmax<kMaxStreamedRows>(scores, rows.end, keys.size(), state, p.value_size);
       if (p.dropout_share > 0) apply_dropout(unit, rows, keys, scores);
       add_values(scores, rows.end, v.read(unit, kv_head), state.out,
-                 kv_head + 1 < kv_heads.end ? k->in_place(kv_head + 1) : next_k->in_place(kv_heads.begin));
+                 kv_head + 1 < kv_heads.end ? ahead(*k, kv_head + 1) : ahead(*next_k, kv_heads.begin));
     }
   }
 }

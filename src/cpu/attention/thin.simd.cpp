@@ -31,7 +31,7 @@ class Lookahead {
     for (credit_ += work * rows_.count; credit_ > 0 && next_ < rows_.count; credit_ -= work_) {
       const auto first = reinterpret_cast<uintptr_t>(row_of<char>(rows_, next_++));
       for (uintptr_t line = first & ~(kLineBytes - 1); line < first + bytes_; line += kLineBytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line), /*write=*/0, /*locality=*/2);
+        __builtin_prefetch(reinterpret_cast<const void*>(line));
       }
     }
   }
