@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "cpu/attention/scores.hpp"
@@ -22,6 +23,28 @@ void multiply_elements(Matrix factors, Matrix values, int64_t rows, int64_t keys
   }
 }
 
+// Kahan's sum, in each lane.
+class CompensatedSum {
+ public:
+  HWY_INLINE CompensatedSum() : sums_(zeros()), lost_(zeros()) {}
+
+  HWY_INLINE void add(Vec x) {
+    const Vec before = sums_;
+    lost_ += x;
+    sums_ += lost_;
+    lost_ -= sums_ - before;
+  }
+
+  HWY_INLINE double total() const {
+    float lanes[kLanes];
+    store(sums_, lanes);
+    return std::accumulate(lanes, lanes + kLanes, double{sum_of_lanes(lost_)});
+  }
+
+ private:
+  Vec sums_, lost_;
+};
+
 // Replaces a row's scores by the softmax's weights, and the gradient of the weights by that of the scores.
 HWY_INLINE void differentiate_row(float* scores, float* gradient, int64_t keys, RowTerms terms) {
   const Vec mean = splat(terms.mean_gradient);
@@ -37,23 +60,25 @@ HWY_INLINE void differentiate_row(float* scores, float* gradient, int64_t keys, 
 float differentiate_whole_row(float* scores, float* gradient, int64_t keys, RowTerms terms, float sink, float dlse) {
   constexpr float kRounding = 4e-6F;
   const float maximum = row_maximum(scores, keys, std::max(sink, kNoScore));
-  Vec sums = zeros();
-  Vec dots = zeros();
+  CompensatedSum sums, dots;
   weigh_row(scores, keys, splat(maximum), [&](int64_t key, Vec weight) HWY_ATTR {
-    sums += weight;
-    dots = mul_add(weight, load(gradient + key), dots);
+    sums.add(weight);
+    dots.add(weight * load(gradient + key));
   });
   const float sink_weight = sink == -kInfinity ? 0 : std::exp(sink - maximum);
-  const float sum = std::max(sum_of_lanes(sums) + sink_weight, std::numeric_limits<float>::min());
-  const bool is_part = terms.lse - maximum - std::log(sum) > kRounding * std::max(std::abs(terms.lse), 1.0F);
-  const float mean = is_part ? terms.mean_gradient + dlse : sum_of_lanes(dots) / sum;
-  const float factor = is_part ? std::exp(maximum - terms.lse) : 1 / sum;
+  const double sum = std::max<double>(sums.total() + sink_weight, std::numeric_limits<float>::min());
+  const bool is_part =
+      terms.lse - maximum - std::log(static_cast<float>(sum)) > kRounding * std::max(std::abs(terms.lse), 1.0F);
+  const double mean = is_part ? terms.mean_gradient + dlse : dots.total() / sum;
+  const double factor = is_part ? std::exp(maximum - terms.lse) : 1 / sum;
+  const auto rounded_mean = static_cast<float>(mean);
+  const Vec rest = splat(static_cast<float>(dlse - (mean - rounded_mean)));
   for (int64_t key = 0; key < keys; key += kLanes) {
-    const Vec weight = load(scores + key) * splat(factor);
+    const Vec weight = load(scores + key) * splat(static_cast<float>(factor));
     store(weight, scores + key);
-    store(weight * (load(gradient + key) - splat(mean) + splat(dlse)), gradient + key);
+    store(weight * (load(gradient + key) - splat(rounded_mean) + rest), gradient + key);
   }
-  return (is_part ? sink_weight * factor : sink_weight / sum) * (dlse - mean);
+  return static_cast<float>(sink_weight * factor * (dlse - mean));
 }
 
 // Sums each score in the order of the forward kernel for few rows.

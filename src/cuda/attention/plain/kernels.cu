@@ -105,13 +105,13 @@ __device__ __forceinline__ RowTerms given_terms(const Params& p, const ScoreTile
       dot += double{read(p.out, out + channel * p.out.strides[3])} * read(p.dout, dout + channel * p.dout.strides[3]);
     }
   }
-  terms.mean_gradient = sum_of_row(static_cast<float>(dot));
+  terms.mean_gradient = static_cast<float>(sum_of_row(dot));
   return terms;
 }
 
-// With few keys, the rounding of lse and of dout . out would outweigh all other errors. A first sweep then sums the
-// weights and their gradients afresh. Weights that fall short of one by more than rounding belong to a caller who
-// gave the lse of more keys than these, and the given terms stand.
+// With few keys, the rounding of lse and of dout . out would outweigh all other errors, as it would in float32 dsinks,
+// whose terms cancel. A first sweep then sums the weights and their gradients afresh. Weights that fall short of one by
+// more than rounding belong to a caller who gave the lse of more keys than these, and the given terms stand.
 template <int kPanels>
 __device__ __forceinline__ void backward_queries(const Params& p, Shared& shared) {
   constexpr int kFewKeys = 4 * kTile;
@@ -119,16 +119,20 @@ __device__ __forceinline__ void backward_queries(const Params& p, Shared& shared
   if (!tile.queries.has(0)) return;
   RowTerms terms = given_terms(p, tile);
   ResultTile<kPanels> dq;
+  const bool afresh =
+      tile.key_end(p) - tile.key_begin(p) <= kFewKeys || (p.sinks.data != nullptr && p.q.type == FloatType::kFloat32);
 
 #pragma unroll 1
-  for (int sweeps = tile.key_end(p) - tile.key_begin(p) > kFewKeys ? 1 : 2; sweeps > 0; --sweeps) {
+  for (int sweeps = afresh ? 2 : 1; sweeps > 0; --sweeps) {
     const bool is_last = sweeps == 1;
-    float sum = 0;
-    float dot = 0;
+    double sum = 0;
+    double dot = 0;
     for (tile.keys.first = tile.key_begin(p); tile.keys.first < tile.key_end(p); tile.keys.first += kTile) {
       const bool any = differentiate(p, shared, tile, terms, true, [&](const ScoreGradient& g) {
-        sum += g.weight;
-        dot = fmaf(g.weight, g.dweight, dot);
+        if (!is_last) {
+          sum += g.weight;
+          dot = fma(double{g.weight}, double{g.dweight}, dot);
+        }
         return g.dscore * g.cap_slope;
       });
       if (any && is_last) dq.template add<false>(p, shared, p.k, tile.keys);
@@ -137,8 +141,8 @@ __device__ __forceinline__ void backward_queries(const Params& p, Shared& shared
     sum = sum_of_row(sum) + expf(sink_of(p, tile.queries.head) - terms.lse);
     dot = sum_of_row(dot);
     if (!is_last && sum > 0 && 1 - sum <= FLT_EPSILON * (fabsf(terms.lse) + 4)) {
-      terms.factor = 1 / sum;
-      terms.mean_gradient = dot / sum;
+      terms.factor = static_cast<float>(1 / sum);
+      terms.mean_gradient = static_cast<float>(dot / sum);
     }
   }
   if (own_column(0) == 0 && tile.queries.has(own_row())) tile.terms(p) = terms;

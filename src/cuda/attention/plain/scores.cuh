@@ -16,7 +16,8 @@ inline constexpr int kOwnKeys = kTile / 4;
 __device__ __forceinline__ int own_row() { return threadIdx.x / 4; }
 __device__ __forceinline__ int own_column(int index) { return threadIdx.x % 4 + 4 * index; }
 
-__device__ __forceinline__ float sum_of_row(float x) {
+template <class Real>
+__device__ __forceinline__ Real sum_of_row(Real x) {
   x += __shfl_xor_sync(kWholeWarp, x, 1);
   return x + __shfl_xor_sync(kWholeWarp, x, 2);
 }
