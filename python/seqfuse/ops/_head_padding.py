@@ -10,11 +10,15 @@ _MULTIPLE = 8
 
 def attention_for(q: Array, v: Array) -> Any:
     """The function that runs these tensors on tuned kernels."""
-    return _padded_attention if needs_padding(q) or needs_padding(v) else attention
+    try:
+        fits = q.shape[-1] % _MULTIPLE == 0 and v.shape[-1] % _MULTIPLE == 0
+    except (AttributeError, IndexError, RuntimeError):  # attention says what is wrong
+        return attention
+    return attention if fits or not (is_tensor(q) and q.is_cuda) else _padded_attention
 
 
 def needs_padding(array: Array) -> bool:
-    return is_tensor(array) and array.is_cuda and array.ndim > 0 and array.shape[-1] % _MULTIPLE != 0
+    return bool(array.shape[-1] % _MULTIPLE != 0 and is_tensor(array) and array.is_cuda)
 
 
 def _padded_attention(q: Array, k: Array, v: Array, *, scale: float | None, return_lse: bool, **options: Any) -> Any:
@@ -22,7 +26,7 @@ def _padded_attention(q: Array, k: Array, v: Array, *, scale: float | None, retu
     from torch.nn.functional import pad
 
     head_size, value_size = q.shape[-1], v.shape[-1]
-    if k.shape[-1] == head_size:  # otherwise the error should show the caller's shapes
+    if is_tensor(k) and k.shape[-1:] == (head_size,):  # otherwise the error must show the caller's shapes
         q, k, v = [pad(each, (0, -each.shape[-1] % _MULTIPLE)) if needs_padding(each) else each for each in (q, k, v)]
     out, lse = attention(q, k, v, scale=head_size**-0.5 if scale is None else scale, return_lse=True, **options)
     out = out[..., :value_size].contiguous()
