@@ -33,22 +33,23 @@ MODELS = {
         family="mamba",
         prefix="Mamba",
         config={"vocab_size": 50280, "hidden_size": 768, "num_hidden_layers": 24},
-        prompt={"cuda": (4, 512), "cpu": (1, 512)},
-        training={"cuda": (2, 256), "cpu": (1, 64)},
+        prompt={"cuda": (4, 512), "cpu": (1, 256)},
+        training={"cuda": (4, 128), "cpu": (1, 64)},
     ),
     # Three Gated DeltaNet layers to each attention layer, with the original's head sizes and a dense MLP.
     "qwen3-next": Model(
         family="qwen3_next",
         prefix="Qwen3Next",
         config=_DECODER | {"mlp_only_layers": list(range(8)), "linear_num_key_heads": 8, "linear_num_value_heads": 16},
-        prompt={"cuda": (4, 4096), "cpu": (1, 1024)},
-        training={"cuda": (4, 2048), "cpu": (1, 512)},
+        prompt={"cuda": (4, 4096), "cpu": (1, 512)},
+        training={"cuda": (4, 2048), "cpu": (1, 256)},
     ),
+    # On fewer tokens a GPU waits for Python, and the time says nothing about attention.
     "llama": Model(
         family="llama",
         prefix="Llama",
         config=_DECODER,
-        prompt={"cuda": (4, 4096), "cpu": (1, 1024)},
-        training={"cuda": (4, 2048), "cpu": (1, 512)},
+        prompt={"cuda": (4, 8192), "cpu": (1, 1024)},
+        training={"cuda": (4, 8192), "cpu": (1, 512)},
     ),
 }
