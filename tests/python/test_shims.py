@@ -13,7 +13,7 @@ from seqfuse.compat._shims import SHIMS
 
 PROBE = """
 import importlib.metadata as metadata, json, sys
-sys.dont_write_bytecode = False
+sys.dont_write_bytecode, sys.pycache_prefix = False, None
 import causal_conv1d, seqfuse
 from causal_conv1d.causal_conv1d_interface import causal_conv1d_fn
 assert causal_conv1d.causal_conv1d_fn is causal_conv1d_fn

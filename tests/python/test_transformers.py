@@ -112,7 +112,8 @@ def run(name, model, mask):
 
 run("mamba", transformers.MambaForCausalLM(transformers.MambaConfig(**sizes)).to(device), mask)
 if device == "cuda":
-    sizes |= dict(head_dim=64, intermediate_size=32, sliding_window=40, attn_logit_softcapping=1, initializer_range=0.1)
+    sizes |= dict(head_dim=64, intermediate_size=32, sliding_window=40)
+    sizes |= dict(attn_logit_softcapping=1.0, initializer_range=0.1)
     model = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes)).to(device, torch.float16)
     for padding in (mask, torch.ones_like(mask)):
         model.set_attn_implementation("eager")
