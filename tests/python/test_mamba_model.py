@@ -15,7 +15,11 @@ from seqfuse.reference.mamba import mamba
 from seqfuse.reference.mamba2 import mamba2
 
 MAMBA2 = {"layer": "Mamba2", "headdim": 16, "d_state": 16}
+ATTENTION = {"num_heads": 4, "num_heads_kv": 2, "head_dim": 16, "causal": True}
+EXTRAS = {"rotary_emb_dim": 8, "d_conv": 3, "mlp_dim": 200}
 CONFIGS = {
+    "hybrid": {"attn_layer_idx": [1], "attn_cfg": ATTENTION | EXTRAS},
+    "bare_hybrid": {"attn_layer_idx": [0], "attn_cfg": ATTENTION},
     "mamba": {},
     "mamba2": {"ssm_cfg": MAMBA2, "tie_embeddings": False},
     "layer_norm_and_mlp": {"rms_norm": False, "d_intermediate": 40},
@@ -45,6 +49,24 @@ def build(package):
     return build
 
 
+def plain_attention(x, weights):
+    """With ATTENTION's sizes, and with EXTRAS if it has their weights."""
+    projected = functional.linear(x, weights["in_proj.weight"], weights["in_proj.bias"])
+    qkv, (value, gate) = projected[..., :128], projected[..., 128:].tensor_split(2, dim=-1)
+    if "conv1d.weight" in weights:
+        qkv = functional.conv1d(functional.pad(qkv.mT, (2, 0)), weights["conv1d.weight"], groups=128).mT
+        qkv = qkv + weights["conv1d.bias"]
+    q, k, v = qkv.unflatten(2, (8, 16)).transpose(1, 2).split([4, 2, 2], dim=1)
+    if "conv1d.weight" in weights:
+        positions, pairs = (torch.arange(count).to(x) for count in (x.shape[1], 4))
+        turns = torch.exp(1j * positions[:, None] * 10000 ** (-pairs / 4))
+        turned = (torch.complex(each[..., :4], each[..., 4:8]) * turns for each in (q, k))
+        q, k = (torch.cat((z.real, z.imag, each[..., 8:]), dim=3) for z, each in zip(turned, (q, k), strict=True))
+    out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
+    out = torch.cat((out, value * functional.silu(gate)), dim=2)
+    return functional.linear(out, weights["out_proj.weight"], weights["out_proj.bias"])
+
+
 def plain_logits(config, weights, tokens):
     """The model as a stack of ordinary pre-norm residual layers."""
 
@@ -59,7 +81,10 @@ def plain_logits(config, weights, tokens):
     for index in range(config.n_layer):
         block = f"backbone.layers.{index}."
         normalised, mixer = norm(x, block + "norm."), below(block + "mixer.")
-        x = x + (mamba2(normalised, mixer, headdim=16) if config.ssm_cfg else mamba(normalised, mixer))
+        if index in config.attn_layer_idx:
+            x = x + plain_attention(normalised, mixer)
+        else:
+            x = x + (mamba2(normalised, mixer, headdim=16) if config.ssm_cfg else mamba(normalised, mixer))
         if config.d_intermediate:
             value, gate = (norm(x, block + "norm2.") @ weights[block + "mlp.fc1.weight"].T).chunk(2, dim=-1)
             x = x + (value * functional.silu(gate)) @ weights[block + "mlp.fc2.weight"].T
@@ -108,6 +133,19 @@ def test_initialisation(package):
     assert (block.mixer.dt_proj.bias < -2).all()
 
 
+@torch.no_grad()
+def test_a_prompt_in_pieces_equals_the_whole_until_the_cache_is_full(package, build, device):
+    model, tokens = build(device, **CONFIGS["hybrid"]), torch.randint(45, (2, 9), device=device)
+    cache, pieces = package.generation.InferenceParams(9, 2), []
+    cache.key_value_memory_dict = model.allocate_inference_cache(2, 9)
+    for piece in tokens.split([2, 1, 6], dim=1):
+        pieces.append(model(piece, inference_params=cache).logits)
+        cache.seqlen_offset += piece.shape[1]
+    torch.testing.assert_close(torch.cat(pieces, dim=1), model(tokens).logits, rtol=1e-3, atol=1e-4)
+    with pytest.raises(ValueError, match="^inference_params: got a cache of 9 tokens, expected at least 10"):
+        model(tokens[:, :1], inference_params=cache)
+
+
 class TestCheckpoints:
     def test_a_round_trip_keeps_the_weights_tied_and_the_decay_exact(self, build, tmp_path):
         model = build()
@@ -138,10 +176,11 @@ class TestCheckpoints:
 
 
 class TestGeneration:
-    @pytest.mark.parametrize("kind", ["mamba", "mamba2"])
+    @pytest.mark.parametrize("kind", ["mamba", "mamba2", "hybrid", "bare_hybrid"])
     @pytest.mark.parametrize("cg", [False, True])
     def test_greedy_equals_running_the_whole_text_each_time(self, build, device, kind, cg):
         model = build(device, **CONFIGS[kind])
+        recurrent_layers = 2 - len(model.config.attn_layer_idx)
         # The second call reuses a graph, and the later ones must not.
         for batch, prompt, length in ((2, 5, 12), (2, 1, 8), (2, 3, 14), (3, 4, 8)):
             tokens = torch.randint(45, (batch, prompt), device=device)
@@ -150,7 +189,7 @@ class TestGeneration:
             assert torch.equal(out.sequences, greedy(model, tokens, length))
             expected = model(out.sequences).logits[:, prompt - 1 : -1]
             torch.testing.assert_close(torch.stack(out.scores, dim=1), expected, rtol=1e-3, atol=1e-4)
-            steps = sum(call.op == "selective_state_update" for call in calls) // 2
+            steps = sum(call.op == "selective_state_update" for call in calls) // recurrent_layers
             assert steps <= 2 if cg and device == "cuda" else steps >= length - prompt - 1
 
     @pytest.mark.gpu

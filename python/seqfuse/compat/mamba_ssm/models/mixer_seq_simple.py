@@ -19,13 +19,14 @@ from seqfuse.nn.norm import Device
 from ..modules.block import Block, add_and_norm
 from ..modules.mamba2 import Mamba2
 from ..modules.mamba_simple import Mamba
+from ..modules.mha import MHA
 from ..modules.mlp import GatedMLP
 from ..ops.triton.layer_norm import RMSNorm
 from ..utils import hf
 from ..utils.generation import GenerationMixin
 from .config_mamba import MambaConfig
 
-_MIXERS = {"Mamba1": Mamba, "Mamba2": Mamba2}
+_MIXERS: dict[str, Any] = {"Mamba1": Mamba, "Mamba2": Mamba2}
 
 
 def create_block(
@@ -44,12 +45,13 @@ def create_block(
 ) -> Block:
     place: dict[str, Any] = {"device": device, "dtype": dtype}
     if layer_idx in (attn_layer_idx or ()):
-        raise not_built("attn_layer_idx", attn_layer_idx, [])
-    options = dict(ssm_cfg or {})
-    kind = options.pop("layer", "Mamba1")
-    if kind not in _MIXERS:
-        raise not_built('ssm_cfg["layer"]', kind, '"Mamba1" or "Mamba2"')
-    mixer = functools.partial(_MIXERS[kind], layer_idx=layer_idx, **options, **place)
+        layer, options = MHA, dict(attn_cfg or {})
+    else:
+        options = dict(ssm_cfg or {})
+        if (kind := options.pop("layer", "Mamba1")) not in _MIXERS:
+            raise not_built('ssm_cfg["layer"]', kind, '"Mamba1" or "Mamba2"')
+        layer = _MIXERS[kind]
+    mixer = functools.partial(layer, layer_idx=layer_idx, **options, **place)
     mlp = functools.partial(GatedMLP, hidden_features=d_intermediate, **place) if d_intermediate else nn.Identity
     block = Block(d_model, mixer, mlp, _norm(rms_norm, norm_epsilon, place), fused_add_norm, residual_in_fp32)
     vars(block)["layer_idx"] = layer_idx
