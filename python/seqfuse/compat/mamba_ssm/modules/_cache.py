@@ -6,13 +6,13 @@ from seqfuse.compat._options import not_built
 from seqfuse.nn.mamba import MambaCache
 
 
-def caches_of(inference_params: Any, layer: Any) -> dict[int, Any]:
+def caches_of(inference_params: Any, layer: Any) -> dict[Any, Any]:
     """Every layer's entries, once it is clear that this layer can have one."""
     if layer.layer_idx is None:
         raise ValueError("layer_idx: got None, expected this layer's key among the caches of inference_params")
     if offset := getattr(inference_params, "batch_size_offset", 0):
         raise not_built("inference_params.batch_size_offset", offset, 0)
-    caches: dict[int, Any] = inference_params.key_value_memory_dict
+    caches: dict[Any, Any] = inference_params.key_value_memory_dict
     return caches
 
 

@@ -94,7 +94,8 @@ class MHA(nn.Module):
         batch, caches = len(qkv), caches_of(params, self)
         if self.layer_idx not in caches:
             caches[self.layer_idx] = self.allocate_inference_cache(batch, params.max_seqlen, qkv.dtype)
-        kv_cache, conv_state = (each if each is None else each[:batch] for each in caches[self.layer_idx])
+        kv_cache, conv_state = caches[self.layer_idx]
+        kv_cache, conv_state = kv_cache[:batch], conv_state[:batch] if self.d_conv else conv_state
         if (needed := params.seqlen_offset + qkv.shape[1]) > kv_cache.shape[1]:
             raise ValueError(f"inference_params: got a cache of {kv_cache.shape[1]} tokens, expected at least {needed}")
         if self.d_conv and params.seqlen_offset and sequences.is_step(qkv, None):
@@ -111,7 +112,8 @@ class MHA(nn.Module):
         q, k, v = self._heads(qkv)
         out: Tensor = attention_with_cache(
             q,
-            *kv_cache.unbind(2),
+            kv_cache[:, :, 0],
+            kv_cache[:, :, 1],
             k,
             v,
             cache_lengths=lengths,
