@@ -151,7 +151,7 @@ class Backward {
         score = ptx::exp2(log2_weight<kOptions>(score, of_query(note(stage).lse, at), scoring_.log2_scale));
       });
       const Packed weights = hand_over(scores, slopes, place, slot);
-      ptx::named_arrive(kPairBarrier + warp_, 64);
+      meet_partner();
       if (kOptions && scoring_.stages_bias && next) place_of(next.index).prefetch_bias(bias_of(next.index));
       add_weighted_rows(dv, weights, dout_tile(stage), RunsOf<kConfig>{params_.v.columns});
       step = next;
@@ -184,7 +184,7 @@ class Backward {
       if (before >= 0) turns().pass(before);
       const Slots slot = exchange(stage).of_warp(warp_);
       Packed packed;
-      ptx::named_wait(kPairBarrier + warp_, 64);
+      meet_partner();
       slot.read(packed);
       through_softmax(ds, packed, note(stage).delta);
       packed.pack(ds);
@@ -226,6 +226,10 @@ class Backward {
     ptx::wait_for_copies();
     ptx::named_wait(kBlockBarrier, 2 * kTeamThreads);
   }
+
+  // P is in the exchange. The first team waits too: its dV then runs beside its partner's dS. If it only arrived
+  // here, racecheck would report hazards across the block's barrier.
+  __device__ __forceinline__ void meet_partner() const { ptx::named_wait(kPairBarrier + warp_, 64); }
 
   __device__ __forceinline__ Turns turns() const { return {params_, context().work}; }
 
@@ -385,7 +389,7 @@ class Backward {
   const int warp_;  // in its team
 };
 
-// At this size a word or two of the loop's bounds do not fit beside the tiles, and cost a load a step.
+// At this size a word or two may not fit beside the tiles, and cost a load a step.
 // MAY_SPILL d128
 #define SF_KERNEL(NAME, T, ...)                                     \
   extern "C" __global__ void __launch_bounds__(2 * kTeamThreads, 1) \

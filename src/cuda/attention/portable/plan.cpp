@@ -1,10 +1,9 @@
 #include "cuda/attention/portable/plan.hpp"
 
 #include <algorithm>
-#include <span>
 
-#include "core/error.hpp"
 #include "core/expect.hpp"
+#include "core/text.hpp"
 #include "cuda/attention/portable/params.hpp"
 #include "cuda/attention/portable/variants.hpp"
 
@@ -25,12 +24,7 @@ constexpr int kColumnAxis = 3;
 constexpr int kChunkBytes = 16;
 constexpr int kChunkElements = kChunkBytes / kElementBytes;
 
-void expect_supported(const Device& device, std::initializer_list<const Tensor*> rows) {
-  constexpr int kAmpere = 80;
-  if (device.arch < kAmpere) {
-    unsupported("q", "got a GPU of compute capability ", device.arch / 10, ".", device.arch % 10,
-                ", expected 8.0 or more");
-  }
+void expect_aligned(std::initializer_list<const Tensor*> rows) {
   for (const Tensor* tensor : rows) expect_contiguous_along(*tensor, kColumnAxis, kChunkBytes);
 }
 
@@ -66,8 +60,9 @@ int32_t section_of(const Tiling& tiling, int64_t bytes, int64_t sharing, int64_t
   if (tiling.count() == 0) return 1;
   const int64_t groups = tiling.lines / sharing;
   int64_t sections = ceil_div(groups, std::max<int64_t>(device.l2_bytes / kL2Parts / std::max<int64_t>(bytes, 1), 1));
-  if (tiling.count() < kFewRounds * resident)
+  if (tiling.count() < kFewRounds * resident) {
     sections = std::clamp<int64_t>(tiling.count() / (2 * resident), 1, sections);
+  }
   return static_cast<int32_t>(ceil_div(groups, sections) * sharing);
 }
 
@@ -99,8 +94,9 @@ void share_steps(BackwardPlan& plan, const AttentionBackward& p, const BackwardC
     if (p.group() % parts == 0) consider(parts, 1);
   }
   const int head_parts = plan.head_parts;
-  for (int parts = 2; parts <= std::min<int64_t>(kMostQueryParts, most / head_parts); parts *= 2)
+  for (int parts = 2; parts <= std::min<int64_t>(kMostQueryParts, most / head_parts); parts *= 2) {
     consider(head_parts, parts);
+  }
 }
 
 // Whether every 8 keys of a tile are 16 aligned bytes of a bias or of its gradient.
@@ -160,7 +156,7 @@ BiasGradientPlan plan_bias_gradient(Plan& plan, const AttentionBackward& p, cons
 }  // namespace
 
 ForwardPlan plan(const AttentionForward& p, const Device& device) {
-  expect_supported(device, {&p.q, &p.k, &p.v, &p.out});
+  expect_aligned({&p.q, &p.k, &p.v, &p.out});
   const auto& variant = choose(kForwardVariants, p);
   ForwardPlan result;
   result.kernel = kernel_name("forward", p, variant.name);
@@ -178,7 +174,7 @@ ForwardPlan plan(const AttentionForward& p, const Device& device) {
 }
 
 BackwardPlan plan(const AttentionBackward& p, const Device& device) {
-  expect_supported(device, {&p.q, &p.k, &p.v, &p.out, &p.dout, &p.dq, &p.dk, &p.dv});
+  expect_aligned({&p.q, &p.k, &p.v, &p.out, &p.dout, &p.dq, &p.dk, &p.dv});
   const auto& variant = choose(kBackwardVariants, p);
   BackwardPlan result;
   result.kernel = kernel_name("backward", p, variant.name);

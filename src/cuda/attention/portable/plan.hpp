@@ -1,7 +1,7 @@
 // Attention on mma.sync, for any GPU and every option: which kernels run, and on what tiles.
 #pragma once
 
-#include <string>
+#include <cstdint>
 
 #include "core/plan.hpp"
 #include "cuda/attention/portable/geometry.hpp"
