@@ -62,6 +62,7 @@ struct Params {
   int least_tiles;    // of a share, or with `splits` of a part
   int item_rows;      // the most that an item has
   int merge_warps;    // that share an output row: 1 or kWarps
+  int lookahead;      // the tiles that are on their way while one is used: 1 or 2
 };
 
 }  // namespace sf::cuda::attention::decode

@@ -7,7 +7,6 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/matrix.cuh"
-#include "cuda/ptx/stream.cuh"
 #include "cuda/ptx/warpgroup.cuh"
 
 namespace sf::cuda::attention::decode {
@@ -48,7 +47,7 @@ class Loader {
     locate();
   }
 
-  __device__ __forceinline__ void copy_next(uint32_t stage) {
+  __device__ __forceinline__ void copy_next(unsigned char* stage) {
     if (tile_ < part_.key_end) copy(stage);
     ptx::commit_copies();
     tile_ += Stage<kWidth>::kKeys;
@@ -59,8 +58,7 @@ class Loader {
   static constexpr int kWarpKeys = Stage<kWidth>::kKeys / kWarps;
 
   // Eight lanes share a key. Those past the part's end become zeros, and their memory is not touched.
-  __device__ __forceinline__ void copy(uint32_t stage) const {
-    const uint64_t policy = ptx::l2_policy(part_.queries.length * params_.group.value <= kItemRows);
+  __device__ __forceinline__ void copy(unsigned char* stage) const {
     const int first_key = warp() * kWarpKeys;
     const int keys = part_.key_end - tile_ - first_key;
     const int column = lane() % 8 * 8;
@@ -71,16 +69,16 @@ class Loader {
       const int key = 4 * pass + lane() / 8;
       const uint16_t* k = from_lane(own_k, key) + column;
       const uint16_t* v = from_lane(own_v, key) + column;
-      const uint32_t target =
+      unsigned char* target =
           stage + Stage<kWidth>::offset(first_key + pass / 2 * 8, pass % 2 * 4 + lane() / 8, lane() % 8);
 #pragma unroll
       for (int line = 0; line < kWidth; line += 64) {
-        ptx::copy_async(target + 2 * line, k + line, key < keys && line + column < params_.head_size, policy);
+        ptx::copy_async<16>(target + 2 * line, k + line, key < keys && line + column < params_.head_size);
       }
 #pragma unroll
       for (int line = 0; line < kWidth; line += 64) {
-        ptx::copy_async(target + Stage<kWidth>::kValuesOffset + 2 * line, v + line,
-                        key < keys && line + column < params_.value_size, policy);
+        ptx::copy_async<16>(target + Stage<kWidth>::kValuesOffset + 2 * line, v + line,
+                            key < keys && line + column < params_.value_size);
       }
     }
   }
@@ -311,7 +309,7 @@ __device__ __forceinline__ void run_part(const Params& params, const Part& part,
   const auto stages = static_cast<uint32_t>(__cvta_generic_to_shared(memory));
   Loader<kWidth> loader(params, part);
 #pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) loader.copy_next(stages + stage * kStageBytes);
+  for (int stage = 0; stage < params.lookahead; ++stage) loader.copy_next(memory + stage * kStageBytes);
 
   const int log2_row_warps = part.rows <= kWarpRows ? 0 : part.rows <= 2 * kWarpRows ? 1 : 2;
   const int rows_at_once = kWarpRows << log2_row_warps;
@@ -321,9 +319,13 @@ __device__ __forceinline__ void run_part(const Params& params, const Part& part,
   int stage = 0;
 #pragma unroll 1
   for (int tile = part.key_begin; tile < part.key_end; tile += kKeys) {
-    ptx::wait_for_copy_groups<kStages - 2>();
+    if (params.lookahead > 1) {
+      ptx::wait_for_copy_groups<1>();
+    } else {
+      ptx::wait_for_copy_groups<0>();
+    }
     __syncthreads();  // this tile has arrived, and the one before has been used
-    loader.copy_next(stages + (stage > 0 ? stage - 1 : kStages - 1) * kStageBytes);
+    loader.copy_next(memory + (stage + params.lookahead) % kStages * kStageBytes);
 #pragma unroll 1
     for (int key = first_slice; key < min(kKeys, part.key_end - tile); key += slice_step) {
       rows.attend(stages + stage * kStageBytes + key * 2 * kWidth, tile + key);
@@ -364,7 +366,7 @@ __device__ __forceinline__ void run_share(const Params& params) {
 #define SF_DECODE_KERNELS(DTYPE, T) \
   SF_DECODE_KERNEL(DTYPE, T, 64) SF_DECODE_KERNEL(DTYPE, T, 128) SF_DECODE_KERNEL(DTYPE, T, 256)
 
-// Queries and sums of 256 columns fill the registers, and a few addresses, used once a tile, do not fit.
+// Queries and sums of 256 columns fill the registers, and a few addresses, used once a tile, may not fit.
 // MAY_SPILL _d256
 SF_DECODE_KERNELS(bf16, BFloat16)
 SF_DECODE_KERNELS(f16, Float16)

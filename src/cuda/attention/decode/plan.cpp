@@ -20,6 +20,8 @@ constexpr int kInvariantPartKeys = 512;
 int64_t output_rows(const Attention& p) { return p.batch * p.queries * p.heads; }
 bool has_ragged_queries(const Attention& p) { return p.cu_seqlens_q || p.query_lengths; }
 
+int resident_blocks(const Device& device) { return std::max(device.shared_bytes / kSharedBytes, 1); }
+
 int padded_width(const Attention& p) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::max({p.head_size, p.value_size, int64_t{64}}))));
 }
@@ -41,7 +43,7 @@ void choose_parts(const AttentionForward& p, const Device& device, ForwardPlan& 
   const int keys = tile_keys(padded_width(p));
   const int64_t tiles = std::max<int64_t>(ceil_div(most_keys(p), keys), 1);
   const int64_t items = p.sequences * ceil_div(p.typical_queries() * p.group(), kItemRows);
-  const int64_t blocks = int64_t{device.multiprocessors} * std::max(device.shared_bytes / kSharedBytes, 1);
+  const int64_t blocks = int64_t{device.multiprocessors} * resident_blocks(device);
   plan.shares = static_cast<int>(std::min(std::max<int64_t>(blocks / p.kv_heads, 1), items * tiles));
   if (p.splits > 0) {
     plan.splits = static_cast<int>(std::min({p.splits, kMostSplits, tiles}));
@@ -88,7 +90,8 @@ Params params_of(const AttentionForward& p, const ForwardPlan& plan, const Resou
           .splits = plan.splits,
           .least_tiles = plan.least_tiles,
           .item_rows = plan.item_rows,
-          .merge_warps = plan.merge_warps};
+          .merge_warps = plan.merge_warps,
+          .lookahead = plan.lookahead};
 }
 
 }  // namespace
@@ -109,6 +112,9 @@ ForwardPlan plan(const AttentionForward& p, const Device& device) {
   ForwardPlan plan;
   plan.kernel = concat("sf_attention_decode_", short_name(p.q.dtype), "_d", padded_width(p));
   plan.item_rows = static_cast<int>(std::min<int64_t>(p.queries * p.group(), kItemRows));
+  // Two full tiles in flight on each multiprocessor saturate memory. With four, an H200 can lose a tenth of its rate.
+  const bool tiles_are_full = p.head_size + p.value_size == int64_t{2} * padded_width(p);
+  plan.lookahead = resident_blocks(device) > 1 && tiles_are_full ? 1 : 2;
   choose_parts(p, device, plan);
   if (plan.splits == 1 && !has_ragged_queries(p)) return plan;
 

@@ -14,6 +14,7 @@ struct ForwardPlan : Plan {
   int splits = 0;
   int least_tiles = 1;
   int item_rows = 0;
+  int lookahead = 0;
   int merge_warps = 0;  // 0: the merge kernel does not run
 
   Scratch<Parts> parts;
