@@ -14,7 +14,7 @@ from torch import Tensor
 
 import seqfuse
 
-ROUNDS, CALLS = 20, 30
+ROUNDS, CALLS = 15, 20
 
 
 def tensor(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -26,6 +26,8 @@ def forward_calls() -> dict[str, partial[Any]]:
     qkv, gates = [tensor(1, 128, 2, 64) for _ in range(3)], (tensor(1, 128, 2), tensor(1, 128, 2))
     x, weight, A, B = tensor(1, 64, 16), tensor(64, 4), wide(64, 16), tensor(1, 16, 16)
     token, keys, row, head = tensor(1, 64), tensor(1, 128, 1, 64), tensor(1, 16), tensor(1, 1, 2, 64)
+    angles, caches = wide(128, 32).detach(), [tensor(1, 128, 2, 64).detach() for _ in range(2)]
+    used = torch.zeros(1, dtype=torch.int32, device="cuda")
     step = partial(seqfuse.gated_delta_rule_step, initial_state=wide(1, 2, 64, 64).detach(), in_place=True)
     return {
         "torch.neg": partial(torch.neg, x),
@@ -36,6 +38,8 @@ def forward_calls() -> dict[str, partial[Any]]:
         "ssd": partial(seqfuse.ssd, qkv[0], gates[0], wide(2), keys, tensor(1, 128, 1, 64)),
         "gated_delta_rule": partial(seqfuse.gated_delta_rule, *qkv, *gates),
         "rms_norm": partial(seqfuse.rms_norm, x, tensor(16)),
+        "rotary": partial(seqfuse.rotary, qkv[0], cos=angles, sin=angles),
+        "cache_append": partial(seqfuse.cache_append, *caches, head, head, used),
         "causal_conv1d_update": partial(seqfuse.causal_conv1d_update, token, tensor(1, 64, 3).detach(), weight),
         "selective_state_update": partial(
             seqfuse.selective_state_update, wide(1, 64, 16).detach(), token, token, A, row, row
@@ -66,7 +70,8 @@ def race(calls: dict[str, Any]) -> dict[str, float]:
 
 def main() -> None:
     forward = forward_calls()
-    backward = {name: backward_call(call) for name, call in forward.items() if not name.endswith(("update", "step"))}
+    steps = "append", "update", "step"
+    backward = {name: backward_call(call) for name, call in forward.items() if not name.endswith(steps)}
     with torch.no_grad():
         columns = [race(forward)]
     columns += [race(forward), race(backward)]

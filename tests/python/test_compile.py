@@ -100,6 +100,10 @@ def test_a_complex_scan_has_the_checkpoints_that_its_shape_function_says(device)
     torch.library.opcheck(torch.ops.seqfuse.selective_scan_forward.default, given, test_utils="test_faketensor")
 
 
+def test_opcheck_of_the_layers_copy_of_a_cache():
+    torch.library.opcheck(torch.ops.seqfuse.snapshot.default, (randn(2, 3).requires_grad_(),))
+
+
 def test_eager_calls_stay_out_of_the_dispatcher(monkeypatch):
     monkeypatch.setattr("seqfuse.frameworks.torch_library.call", lambda *_: pytest.fail("dispatched"))
     for name, (function, _) in CASES.items():
