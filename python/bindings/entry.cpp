@@ -14,6 +14,26 @@ namespace sf::python {
 namespace {
 
 PyObject* current_observer = nullptr;
+PyObject* current_detour = nullptr;
+
+void replace(PyObject*& hook, PyObject* value) {
+  PyObject* previous = hook;
+  hook = value != Py_None ? Py_NewRef(value) : nullptr;
+  Py_XDECREF(previous);
+}
+
+Object fields_by_name(const Entry& entry, PyObject* const* values) {
+  Object fields = owned(PyDict_New());
+  for (size_t index = 0; index < entry.fields.size(); ++index) {
+    if (PyDict_SetItemString(fields.get(), entry.fields[index].name, values[index]) != 0) throw PythonError{};
+  }
+  return fields;
+}
+
+void expect_count(const Entry& entry, Py_ssize_t count) {
+  const Py_ssize_t expected = std::ssize(entry.fields) + 1;
+  if (count != expected) raise(PyExc_TypeError, "%s: got %zd arguments, expected %zd", entry.name, count, expected);
+}
 
 // What a plan asked to be allocated. A model repeats its calls, and the library plans each one again when it runs it,
 // so a call that resembles an earlier one skips its own plan. That is only a guess: the library checks both sizes.
@@ -50,12 +70,9 @@ class Call {
     }
 
     sf_plan plan{.struct_size = sizeof plan};
-    sf_status status = entry_.plan(args_.data(), &context, &plan);
+    const sf_status status = entry_.plan(args_.data(), &context, &plan);
     recent = status == SF_OK ? Needs{signature, plan.workspace_bytes, plan.checkpoint_elements} : Needs{};
-    while (status == SF_UNSUPPORTED_LAYOUT && copy_input(sf_last_error_argument())) {
-      status = entry_.plan(args_.data(), &context, &plan);
-    }
-    check(status);
+    settle(status, context, plan);
     const Needs needs{signature, plan.workspace_bytes, plan.checkpoint_elements};
     if (current_observer == nullptr) {
       check(launch(needs, context));
@@ -65,7 +82,22 @@ class Call {
     return std::move(checkpoints_);
   }
 
+  Object work() {
+    const sf_context context = make_context();
+    sf_plan plan{.struct_size = sizeof plan};
+    settle(entry_.plan(args_.data(), &context, &plan), context, plan);
+    return owned(Py_BuildValue("dd", plan.flops, plan.bytes));
+  }
+
  private:
+  // Copies the inputs that a plan refuses for their layout and plans again. Raises whatever error is left.
+  void settle(sf_status status, const sf_context& context, sf_plan& plan) {
+    while (status == SF_UNSUPPORTED_LAYOUT && copy_input(sf_last_error_argument())) {
+      status = entry_.plan(args_.data(), &context, &plan);
+    }
+    check(status);
+  }
+
   sf_status launch(Needs needs, sf_context context) {
     if (checkpoints_index_) allocate_checkpoints(*checkpoints_index_, needs.checkpoint_elements);
     Object workspace;
@@ -170,10 +202,9 @@ class Call {
   void launch_observed(const sf_plan& plan, Needs needs, const sf_context& context) {
     const Object observer(Py_NewRef(current_observer));
     const Object copied = owned(PyList_New(0));
-    const Object fields = owned(PyDict_New());
+    const Object fields = fields_by_name(entry_, values_);
     for (size_t index = 0; index < entry_.fields.size(); ++index) {
       const Object name = owned(PyUnicode_FromString(entry_.fields[index].name));
-      if (PyDict_SetItem(fields.get(), name.get(), values_[index]) != 0) throw PythonError{};
       if (copies_[index] && PyList_Append(copied.get(), name.get()) != 0) throw PythonError{};
     }
     const Object finish = owned(
@@ -218,20 +249,28 @@ std::vector<const Entry*>& Entry::all() {
 }
 
 Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
-  const Py_ssize_t expected = std::ssize(entry.fields) + 1;
-  if (count != expected) raise(PyExc_TypeError, "%s: got %zd arguments, expected %zd", entry.name, count, expected);
+  expect_count(entry, count);
   static PyObject* const shapes_only = interned("shapes_only");
   if (owned(PyObject_GetAttr(arguments[0], shapes_only)).get() == Py_True) return none();
+  if (current_detour != nullptr) {
+    const Object detour(Py_NewRef(current_detour));
+    const Object fields = fields_by_name(entry, arguments + 1);
+    Object result = owned(PyObject_CallFunction(detour.get(), "sOO", entry.name, arguments[0], fields.get()));
+    if (result.get() != Py_NotImplemented) return result;
+  }
   return Call(entry, arguments[0], arguments + 1).run();
+}
+
+Object work(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
+  expect_count(entry, count);
+  return Call(entry, arguments[0], arguments + 1).work();
 }
 
 void forget_plans() { recent_needs.fill({}); }
 
-void set_observer(PyObject* observer) {
-  PyObject* previous = current_observer;
-  current_observer = observer != Py_None ? Py_NewRef(observer) : nullptr;
-  Py_XDECREF(previous);
-}
+void set_observer(PyObject* observer) { replace(current_observer, observer); }
+
+void set_detour(PyObject* detour) { replace(current_detour, detour); }
 
 void check(sf_status status) {
   if (status != SF_OK) raise(exception_for(status), "%s", sf_last_error());

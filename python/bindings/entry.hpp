@@ -96,6 +96,9 @@ struct Entry {
 // Plans and runs the entry point on (framework, *fields). Returns the checkpoints, or None.
 Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count);
 
+// Checks and plans (framework, *fields), and runs nothing. Returns (flops, bytes).
+Object work(const Entry& entry, PyObject* const* arguments, Py_ssize_t count);
+
 // Call it when a setting changes, and with it the sizes that plans ask for.
 void forget_plans();
 
@@ -103,6 +106,10 @@ void forget_plans();
 // called, with the fields as a dict. It returns a function to call after a successful launch, or None to launch
 // nothing. An observer of None stops that.
 void set_observer(PyObject* observer);
+
+// Each call is first offered to detour(op, framework, fields), with the fields as a dict. It returns the call's result,
+// or NotImplemented to leave the call to the library. A detour of None stops that.
+void set_detour(PyObject* detour);
 
 // Raises the Python exception that stands for a status other than SF_OK.
 void check(sf_status status);

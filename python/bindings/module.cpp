@@ -40,6 +40,29 @@ PyObject* observe(PyObject* /*module*/, PyObject* observer) {
   return none().release();
 }
 
+PyObject* divert(PyObject* /*module*/, PyObject* detour) {
+  set_detour(detour);
+  return none().release();
+}
+
+// The arguments are an entry's name, and then its own.
+PyObject* work_of(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  return from_python([&] {
+    if (count > 0 && PyUnicode_Check(arguments[0]) != 0) {
+      for (const Entry* entry : Entry::all()) {
+        if (PyUnicode_CompareWithASCIIString(arguments[0], entry->name) != 0) continue;
+        return work(*entry, arguments + 1, count - 1);
+      }
+    }
+    raise(PyExc_ValueError, "op: got %R, expected the name of an entry point", count > 0 ? arguments[0] : Py_None);
+  });
+}
+
+template <class Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 void add(PyObject* module, const char* name, const Object& value) {
   if (PyModule_AddObjectRef(module, name, value.get()) != 0) throw PythonError{};
 }
@@ -48,6 +71,8 @@ Object create_module() {
   static PyMethodDef functions[] = {{"set_setting", set_setting, METH_VARARGS, nullptr},
                                     {"get_setting", get_setting, METH_VARARGS, nullptr},
                                     {"set_observer", observe, METH_O, nullptr},
+                                    {"set_detour", divert, METH_O, nullptr},
+                                    {"work_of", as_method(work_of), METH_FASTCALL, nullptr},
                                     {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "seqfuse._native", nullptr, -1, functions};
   static std::deque<PyMethodDef> entry_functions;
@@ -59,8 +84,7 @@ Object create_module() {
   add(module.get(), "cuda_version", owned(PyUnicode_FromString(SEQFUSE_CUDA_VERSION)));
   add(module.get(), "cuda_archs", owned(PyUnicode_FromString(SEQFUSE_CUDA_ARCHS)));
   for (const Entry* entry : Entry::all()) {
-    const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_entry));
-    entry_functions.push_back({entry->name, function, METH_FASTCALL, nullptr});
+    entry_functions.push_back({entry->name, as_method(call_entry), METH_FASTCALL, nullptr});
     const Object self = owned(PyCapsule_New(const_cast<Entry*>(entry), nullptr, nullptr));
     add(module.get(), entry->name, owned(PyCFunction_NewEx(&entry_functions.back(), self.get(), nullptr)));
   }

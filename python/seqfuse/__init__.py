@@ -1,7 +1,7 @@
 """Fused kernels for the layers that mix a sequence. Importing this package imports neither torch nor NumPy."""
 
 from seqfuse import _native, compat
-from seqfuse._calls import Call, Explanation, LayoutWarning, explain, record_calls
+from seqfuse._calls import Call, Explanation, LayoutWarning, UnfusedWarning, explain, record_calls
 from seqfuse._settings import cpu_isas, get_setting, override_settings, set_setting
 from seqfuse._tracing.report import Trace, trace
 from seqfuse.ops.attention import attention
@@ -22,6 +22,7 @@ __all__ = [
     "Explanation",
     "LayoutWarning",
     "Trace",
+    "UnfusedWarning",
     "attention",
     "attention_with_cache",
     "cache_append",

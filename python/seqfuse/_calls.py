@@ -10,6 +10,8 @@ from typing import Any
 
 from seqfuse import _native
 
+FORM = "unfused_pytorch_form"  # the kernel of a call that runs as PyTorch's own operators
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Call:
@@ -26,6 +28,10 @@ class Call:
 
 class LayoutWarning(UserWarning):
     """An input was copied because the kernel cannot read its layout. Given once per operator and argument."""
+
+
+class UnfusedWarning(UserWarning):
+    """A call ran as PyTorch's own operators, for want of a fused kernel. Given once per reason."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -179,6 +185,27 @@ def report_copy(op: str, reason: str) -> None:
     if not op.endswith("_backward") and key not in _warned:
         _warned.add(key)
         warnings.warn(f"{op} copies {reason}", LayoutWarning, stacklevel=_levels_to_caller())
+
+
+def report_detour(
+    op: str, device: str, kernel: str, reason: str, work: tuple[float, float], fields: dict[str, Any]
+) -> Callable[[], None] | None:
+    """Leaves the evidence that the library would, for a call that goes around it. Returns what _observe does."""
+    finish = _observe(op, kernel, reason, *work, 0, [], fields)
+    if finish is None:
+        return None
+    if _native.get_setting("trace") == "1":
+        figures = f"flops={work[0]:g} bytes={work[1]:g} workspace=0"
+        print(f"seqfuse: {op} device={device} kernel={kernel} {figures} reason={reason}", file=sys.stderr)
+    line = f"{op} on {device} runs {kernel}, because {reason}"
+    if _native.get_setting("log") == "1" and ("log", line) not in _warned:
+        _warned.add(("log", line))
+        print(f"seqfuse: {line}", file=sys.stderr)
+    if kernel == FORM and (FORM, reason) not in _warned:
+        _warned.add((FORM, reason))
+        message = f"{op} runs as unfused PyTorch operators, because {reason}"
+        warnings.warn(message, UnfusedWarning, stacklevel=_levels_to_caller())
+    return finish
 
 
 def _levels_to_caller() -> int:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from seqfuse import _native
+from seqfuse import _forms, _native
 
 
 def cpu_isas() -> list[str]:
@@ -13,14 +13,17 @@ def cpu_isas() -> list[str]:
 
 def get_setting(name: str) -> str:
     """A setting's current value."""
-    return _native.get_setting(name)
+    return _forms.setting if name == "forms" else _native.get_setting(name)
 
 
 def set_setting(name: str, value: str) -> None:
     """Changes a setting for every thread. An unknown name or value raises ValueError, which lists the known ones."""
     if not isinstance(value, str):
         raise TypeError(f"{name}: got {value!r}, expected a string")
-    _native.set_setting(name, value)
+    if name == "forms":
+        _forms.set_setting(value)
+    else:
+        _native.set_setting(name, value)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import math
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from seqfuse._calls import FORM
 from seqfuse._tracing import advice, marks
 from seqfuse._tracing.advice import Hint
 from seqfuse._tracing.events import Profile, Shape
@@ -109,11 +110,12 @@ class _Finder:
         first, mark = steps[0], steps[0].mark or {}
         inputs = first.inputs if first.inputs.shapes else first.context.wrapper
         backward = any(step.role.backward for step in steps)  # it may begin by running forward kernels again
+        is_form = mark.get("kernel") == FORM
         site = Site(
             op=first.role.op,
             backward=backward,
-            fused=True,
-            form="kernel",
+            fused=not is_form,
+            form="pytorch_form" if is_form else "kernel",
             provider=first.role.provider,
             location=first.context.location,
             shapes=marks.shapes_of(mark) if mark else _named(first, inputs.shapes),
@@ -124,7 +126,7 @@ class _Finder:
         launched = [kernel.name for step in steps for kernel in step.kernels]
         names += [name for name in launched if role_of(name, True).action is Action.FUSED] or launched
         site.kernels = list(dict.fromkeys(names or [first.name]))[:_MOST_KERNELS]
-        if not backward:  # the layout of gradients is not the caller's choice
+        if not (backward or is_form):  # the layout of gradients is not the caller's choice
             site.warnings = _swapped_axes(first, site) + advice.hidden_copies(first, before, site.shapes)
         self._count(site, steps, 1, (_amount(mark.get("flops")), _amount(mark.get("bytes"))))
 

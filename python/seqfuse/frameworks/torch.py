@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from seqfuse import _forms
 from seqfuse.frameworks import torch_library
 from seqfuse.frameworks.base import Array, Arrays, Framework, Operator
 from seqfuse.frameworks.torch_autograd import differentiable
@@ -75,7 +76,9 @@ class Torch(Framework):
         if not isinstance(array, Tensor):
             super().check(array, name)
         if not (array.is_cuda or array.is_cpu):
-            raise ValueError(f"{name}: got device {array.device}, expected cpu or cuda")
+            if array.is_meta:
+                raise ValueError(f"{name}: got device meta, expected cpu or cuda, or another device that holds values")
+            _forms.admit_other_devices()
         if array.layout is not torch.strided or array.is_nested:
             kind = "a nested tensor" if array.is_nested else f"layout {array.layout}"
             raise ValueError(f"{name}: got {kind}, expected a dense (strided) tensor")
@@ -139,7 +142,7 @@ def _under_autograd(operator: type[Operator]) -> Callable[..., Arrays]:
 def _autocast(array: Array) -> Array:
     if not isinstance(array, Tensor) or not array.is_floating_point() or array.dtype is torch.float64:
         return array
-    device = "cuda" if array.is_cuda else "cpu"
+    device = "cuda" if array.is_cuda else "cpu" if array.is_cpu or array.is_meta else array.device.type
     return array.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else array
 
 
@@ -152,6 +155,9 @@ class _Dispatched(Torch):
     def checkpoints(self, like: Array, size: int) -> Array:
         return super().checkpoints(like, size + 2)  # a size that may be 0 or 1 makes a compiler specialise on it
 
+
+if torch.version.hip:  # ROCm's tensors say "cuda", so check() cannot tell them from NVIDIA's
+    _forms.admit_other_devices()
 
 FRAMEWORK = Torch()
 torch_library.register_all(_Dispatched(shapes_only=False), _Dispatched(shapes_only=True))

@@ -78,7 +78,7 @@ def selective_scan_forward(
     final_state = _empty_state(framework, out, inputs[2], inputs[9]) if with_final_state else None
     checkpoints = _native.selective_scan_forward(framework, *inputs, out, final_state, with_checkpoints, *options)
     if with_checkpoints and framework.shapes_only:
-        checkpoints = framework.checkpoints(out, _checkpoint_elements(out, inputs[2]))
+        checkpoints = framework.checkpoints(out, checkpoint_elements(out, inputs[2]))
     return out, final_state, checkpoints
 
 
@@ -127,7 +127,7 @@ def _empty_state(framework: Framework, tokens: Array, A: Array, cu_seqlens: Arra
     return framework.empty(A, (max(math.prod(cu_seqlens.shape) - 1, 0), *A.shape))
 
 
-def _checkpoint_elements(u: Array, A: Array) -> int:
+def checkpoint_elements(u: Array, A: Array) -> int:
     """What the plans ask for, in a form that holds for symbolic sizes: a state after every so many tokens."""
     batch, _, length = u.shape
     parts = 2 if A.is_complex() else 1

@@ -158,18 +158,21 @@ def attention_scores(
     return scores
 
 
-def dropout_keeps(dropout: float, seed: Tensor, shape: Sequence[int]) -> Tensor:
-    """True for the (sequences, heads, queries, keys) probabilities that this seed keeps, on any device."""
+def dropout_keeps(dropout: float, seed: Tensor, shape: Sequence[int], first: Sequence[int] = (0, 0, 0)) -> Tensor:
+    """True for the (sequences, heads, queries, keys) probabilities that this seed keeps, on any device. For a part of
+    them, `first` is its first sequence, query and key."""
     sequences, heads, queries, keys = shape
 
     # SplitMix64 of each head, in int64, which wraps as uint64 does.
-    x = seed + torch.arange(1, sequences * heads + 1, device=seed.device) * (0x9E3779B97F4A7C15 - 2**64)
+    x = seed + (first[0] * heads + torch.arange(1, sequences * heads + 1, device=seed.device)) * (
+        0x9E3779B97F4A7C15 - 2**64
+    )
     x = _xor_shifted(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
     x = _xor_shifted(x, 27) * (0x94D049BB133111EB - 2**64)
     x = _xor_shifted(x, 31).view(sequences, heads, 1, 1)
 
-    of_query = _scramble(x + torch.arange(queries, device=seed.device)[:, None])
-    of_key = _scramble((x >> 32) + torch.arange(keys, device=seed.device))
+    of_query = _scramble(x + first[1] + torch.arange(queries, device=seed.device)[:, None])
+    of_key = _scramble((x >> 32) + first[2] + torch.arange(keys, device=seed.device))
     return _scramble(of_query ^ of_key) >= int(dropout * 2**32)
 
 

@@ -27,7 +27,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("op", nargs="?", metavar="OP", help="an operator, as `seqfuse bench --op` names them (default: all)")
     add("--shape", nargs="+", metavar="KEY=VALUE", help="this shape of OP (default: attention), with bench's keys")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, float32 on the CPU")
-    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    add("--device", choices=["cpu", "cuda", "npu", "xpu", "mps"], help="default: the accelerator, if there is one")
     add_flags(parser, html=True)
 
 

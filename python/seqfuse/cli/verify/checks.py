@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 import seqfuse
+from seqfuse._calls import FORM
 from seqfuse._text import format_seconds
 from seqfuse.cli.bench import operators
 from seqfuse.cli.bench.operators import Case, Contender, Operator
@@ -16,6 +17,7 @@ from seqfuse.cli.errors import UsageError, first_line
 from seqfuse.cli.verify import measure
 from seqfuse.cli.verify.measure import Amount, Error, Form, Skipped
 
+OWN_DEVICES = ("cpu", "cuda")  # those that seqfuse has kernels for
 LEAST_SPEEDUP = 2
 _REPRESENTATIVE_S = 10e-6  # work that would take less at the device's ceilings is mostly the launch
 
@@ -77,6 +79,9 @@ class _Verifier:
         result, operator = self.result, self.operator
         name = operator.unfused if operator.unfused in operator.peers else "reference"
         contender = operator.peers.get(name, operator.reference)
+        if self.case.device not in OWN_DEVICES:
+            self._on_another_device(contender)
+            return
         if may_shrink:
             result.case = next((each for each in measure.smaller(self.case) if self._fits(each, contender)), self.case)
 
@@ -89,10 +94,25 @@ class _Verifier:
         result.pytorch_best = min(rivals, key=lambda form: form.seconds or 0, default=None)
         result.checks["kernels"] = judge_kernels(self.case, ours, calls)
         result.checks["speed"] = judge_speed(self.case, ours, unfused, calls, self.ceilings.measured)
+        self._judge_error(self.case, contender)
 
+    def _on_another_device(self, unfused: Contender) -> None:
+        """Nothing is timed. The references run on the CPU, since the device may lack float64."""
+        result, case = self.result, self.case
+        on_cpu = dataclasses.replace(case, device="cpu")
+        self.progress("seqfuse")
+        inputs = [each.to(case.device) for each in measure.inputs_of(on_cpu, self.operator)]
+        calls = measure.calls_of(self.operator.ours(case, *inputs))
+        result.reason = "; ".join(dict.fromkeys(f"{call.kernel}, because {call.reason}" for call in calls)) or None
+        result.checks["kernels"] = judge_kernels(case, Form("seqfuse"), calls)
+        result.checks["speed"] = Check("skipped", "nothing is timed on this device")
+        self._judge_error(on_cpu, unfused)
+
+    def _judge_error(self, case: Case, unfused: Contender) -> None:
+        result = self.result
         self.progress("float64")
         try:
-            result.error = measure.error_of(self.case, operator, contender)
+            result.error = measure.error_of(case, self.operator, unfused, self.case.device)
             result.checks["error"] = judge_error(result.error)
         except Skipped as reason:
             result.checks["error"] = Check("fail", f"there is no float64 result to compare with: {reason}")
@@ -159,6 +179,10 @@ def judge_kernels(case: Case, ours: Form, calls: Sequence[seqfuse.Call]) -> Chec
     seen = {kernel.name for kernel in ours.kernels}
     if not calls:
         return Check("fail", "no kernel of seqfuse's ran")
+    if form := next((call for call in calls if call.kernel == FORM), None):
+        return Check("fail", f"it ran unfused, because {form.reason}")
+    if case.device not in OWN_DEVICES:
+        return Check("skipped", "the vendor's operator ran, and the profiler is not read on this device")
     if not seen and case.device == "cuda":
         return Check("fail", "torch's profiler saw no kernel at all: another profiler may be attached")
     if missing := [call.kernel for call in calls if call.kernel not in seen]:

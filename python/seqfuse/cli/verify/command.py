@@ -5,6 +5,7 @@ import dataclasses
 
 import torch
 
+from seqfuse._forms import devices
 from seqfuse._text import counted
 from seqfuse.cli.bench import cases, operators
 from seqfuse.cli.bench.command import describe_machine
@@ -14,7 +15,7 @@ from seqfuse.cli.bench.timing import Ceilings
 from seqfuse.cli.errors import UsageError
 from seqfuse.cli.output import Output
 from seqfuse.cli.verify import report
-from seqfuse.cli.verify.checks import verify
+from seqfuse.cli.verify.checks import OWN_DEVICES, verify
 
 # By device, what an operator is verified on if not its first stored case: a case, and changes to its shape. The
 # unfused recurrences loop over tokens, so their cases are shorter and wider.
@@ -38,19 +39,24 @@ _CASES: dict[str, dict[str, tuple[str, dict[str, int]]]] = {
 def run(arguments: argparse.Namespace, output: Output) -> int:
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device: got cuda, but torch sees no GPU; expected cpu. `seqfuse doctor` says why")
+    if arguments.device not in (None, *OWN_DEVICES) and not devices.is_available(arguments.device):
+        raise UsageError(f"--device: got {arguments.device}, but torch sees none; expected {devices.best_device()}")
     if arguments.op not in (None, *operators.names()):
         raise UsageError(f"OP: got {arguments.op!r}, expected one of {', '.join(operators.names())}")
-    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
+    device = arguments.device or devices.best_device()
+    dtype = arguments.dtype or ("float32" if device == "cpu" else "bfloat16")
     if arguments.shape:
         chosen = cases.custom(arguments.op or "attention", arguments.shape, device, [dtype])
     else:
         chosen = [default_case(op, device, dtype) for op in ([arguments.op] if arguments.op else operators.names())]
 
     machine, ceilings, results = describe_machine(device), Ceilings(device), []
+    if device not in OWN_DEVICES:
+        machine["name"] = f"{device}, beside {machine['name']}"
     output.print(machine_line(machine))
-    output.progress("measuring the device's ceilings")
-    ceilings.both()
+    if device in OWN_DEVICES:
+        output.progress("measuring the device's ceilings")
+        ceilings.both()
     for case in chosen:
         with torch.no_grad():
             results.append(verify(case, ceilings, not arguments.shape, output.progress))
@@ -65,6 +71,7 @@ def run(arguments: argparse.Namespace, output: Output) -> int:
 
 
 def default_case(op: str, device: str, dtype: str) -> Case:
-    name, changes = _CASES[device].get(op, ("*", {}))
-    case = cases.select([name], op, device, [dtype])[0]
-    return dataclasses.replace(case, name="default", shape={**case.shape, **changes})
+    sized_for = device if device in OWN_DEVICES else "cpu"
+    name, changes = _CASES[sized_for].get(op, ("*", {}))
+    case = cases.select([name], op, sized_for, [dtype])[0]
+    return dataclasses.replace(case, name="default", device=device, shape={**case.shape, **changes})

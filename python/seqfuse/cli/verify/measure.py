@@ -128,25 +128,26 @@ def profile(form: Form, run: Run, device: str) -> None:
     form.peak_bytes = Amount(seen.peak_bytes, "measured")
 
 
-def error_of(case: Case, operator: Operator, unfused: Contender) -> Error:
-    """At the case's shape, or else the largest of smaller() that fits in float64."""
+def error_of(case: Case, operator: Operator, unfused: Contender, device: str) -> Error:
+    """At the case's shape, or else the largest of smaller() that fits in float64. seqfuse runs on `device`."""
     reason = ""
     for each in smaller(case):
         try:
-            return _error_at(each, operator, unfused)
+            return _error_at(each, operator, unfused, device)
         except (Skipped, DoesNotFit, torch.cuda.OutOfMemoryError) as error:
             reason = first_line(error)
     raise Skipped(reason)
 
 
-def _error_at(case: Case, operator: Operator, unfused: Contender) -> Error:
+def _error_at(case: Case, operator: Operator, unfused: Contender, device: str) -> Error:
     inputs = inputs_of(case, operator)
     with Meter(case.device):
         wide = tuple(each.double() if each.is_floating_point() else each.clone() for each in inputs)
     exact = first_call(case, operator.reference, wide)[1]
     del wide
     plain = first_call(case, unfused, inputs)[1]
-    ours = operator.ours(case, *inputs_of(case, operator))()
+    moved = (each.to(device) for each in inputs_of(case, operator))
+    ours = operator.ours(dataclasses.replace(case, device=device), *moved)().to(case.device)
     limits = torch.finfo(ours.dtype)
     with Meter(case.device):
         largest = max(float(exact.abs().max()), limits.smallest_normal)

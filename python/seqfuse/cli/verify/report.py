@@ -51,7 +51,7 @@ def _verdict(result: Result) -> str:
 def _findings(result: Result, ceilings: Mapping[str, float]) -> list[tuple[str, str]]:
     ours, unfused = result.seqfuse, result.unfused
     if ours is None or unfused is None:
-        return []
+        return [(label, words) for label, words in (("error", _error(result)), ("ran", result.reason)) if words]
     ceiling = format_rate(ceilings[f"{result.bound}_per_second"], result.bound)
     rate = format_rate(result.rate or 0, result.bound)
     yardstick = "copy" if result.bound == "bytes" else "matrix product"

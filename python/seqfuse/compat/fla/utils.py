@@ -2,5 +2,8 @@
 
 import torch
 
-device = device_platform = "cuda" if torch.cuda.is_available() else "cpu"
-IS_NPU = False
+from seqfuse._forms.devices import best_device
+
+device = best_device()
+device_platform = "hip" if device == "cuda" and torch.version.hip else device
+IS_NPU = device == "npu"
