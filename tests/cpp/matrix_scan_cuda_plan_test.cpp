@@ -49,6 +49,20 @@ TEST(MatrixScanCudaPlan, TimeIsSplitOnlyForFewLongSequences) {
   EXPECT_EQ(segments(call_of(1, 32768, 8, 256)), 1);
 }
 
+TEST(MatrixScanCudaPlan, HopperSweepsLoadAhead) {
+  for (const int32_t key_size : {64, 128, 256}) {
+    EXPECT_GE(plan_forward(call_of(4, 4096, 16, key_size), kH100).steps.back().stages, 2) << key_size;
+  }
+}
+
+TEST(MatrixScanCudaPlan, ANegativeStrideTakesThePortableKernelsAndSaysSo) {
+  Call call = call_of(1, 256, 2, 128);
+  call.params.in.v.strides[1] = -256;
+  const ChunkPlan plan = plan_forward(call, kH100);
+  EXPECT_THAT(plan.kernel, EndsWith("_portable"));
+  EXPECT_THAT(plan.reason, testing::HasSubstr("stride"));
+}
+
 TEST(MatrixScanCudaPlan, WorkspacePasses32Bits) {
   EXPECT_GT(plan_backward(call_of(1, 1 << 20, 32, 128), kH100).workspace_bytes, (size_t{32} << 20) * 1536);
 }

@@ -16,20 +16,6 @@ pytestmark = pytest.mark.usefixtures("poison")
 inputs_for, check = DELTA_RULE.inputs, DELTA_RULE.check
 
 
-def hold_to_bounds(device, actual, found):
-    """For the hard end of the stable range. The GPU stays finite but misses the bounds: see docs/delta-rule.md."""
-    assert all(value.isfinite().all() for value in actual.values())
-    if found and device == "cuda":
-        pytest.xfail("the GPU rounds a chunk's operands to 16 bits: " + "; ".join(found))
-    assert not found, "\n".join(found)
-
-
-def check_aligned_keys(device, inputs):
-    upstream = DELTA_RULE.upstream(inputs)
-    actual = DELTA_RULE.run(inputs, upstream)
-    hold_to_bounds(device, actual, misses(actual, DELTA_RULE.exact(inputs, upstream), inputs["v"].dtype))
-
-
 def test_two_tokens_by_hand():
     """Pins the reference too. The second token halves the state, then moves what its key recalls halfway to 8."""
     one_hot = torch.tensor([1.0, 0]).expand(1, 2, 1, 2)
@@ -143,7 +129,7 @@ def test_stable_range(device, keys, dtype):
         for (item, decay), (head, beta) in itertools.product(enumerate(DECAYS), enumerate(BETAS))
         if (missed := misses(pair(actual, item, head), pair(exact, item, head), dtype))
     ]
-    hold_to_bounds(device, actual, found)
+    assert not found, "\n".join(found)
 
 
 @pytest.mark.parametrize("beta", [1, 2])
@@ -154,7 +140,32 @@ def test_a_chunk_of_identical_unit_keys(backend, dtype, beta):
     inputs = inputs_for(backend.device, batch=1, length=64, sizes=(64, 64), dtype=dtype, without=without)
     inputs["k"][:] = inputs["k"][:, :1].sign() / 8
     inputs["beta"].fill_(beta)
-    check_aligned_keys(backend.device, inputs)
+    check(inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("sizes", [(40, 72), (128, 128), (256, 72)], ids=str)
+def test_alike_keys_in_some_chunks(sizes):
+    """The GPU rounds each chunk as its keys and gates require. Here every way meets the others, in shared key heads."""
+    without = ("A_log", "beta_activation")
+    inputs = inputs_for("cuda", length=300, lengths=[225, 70], heads=2, groups=1, sizes=sizes, without=without)
+    inputs["k"][:, 64:128] = inputs["k"][:, :1]
+    inputs["k"][:, 192:260] += 5 * inputs["k"][:, 1:2]
+    inputs["g"][..., 1] = 0
+    inputs["beta"][:, 64:, 1] = 2
+    check(inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", ["random", "identical"])
+def test_reflections_that_never_forget(keys):
+    """With beta = 2 and no decay no error fades, so one that each chunk made anew would pile up. Time is split, too."""
+    without = ("g", "A_log", "beta_activation", "return_final_state")
+    inputs = inputs_for("cuda", batch=1, length=1600, heads=1, groups=1, without=without)
+    inputs["k"][0, :, 0] = KEYS[keys](inputs["k"][0, :, 0].clone())
+    inputs["beta"].fill_(2)
+    check(inputs)
 
 
 @pytest.mark.parametrize("norm", [1 / 16, 16])
@@ -162,7 +173,7 @@ def test_keys_of_any_norm_with_a_beta_to_suit(device, norm):
     inputs = inputs_for(device, length=150, without=UNFUSED)
     inputs["k"] = (norm * normalize(inputs["k"].float() + 0.1, dim=-1)).to(BF16)
     inputs["beta"] = 1.9 * inputs["beta"].float() / norm**2
-    check_aligned_keys(device, inputs)
+    check(inputs)
 
 
 EXTREMES = {

@@ -10,10 +10,6 @@ from matrix_scan_cases import BF16, F16, F32, SSD, assert_accurate
 
 pytestmark = pytest.mark.usefixtures("poison")
 
-SUM_OVER_TOKENS_MISSES = pytest.mark.xfail(
-    raises=AssertionError, reason="on a GPU, dA or ddt_bias misses its bound for these inputs: see docs/ssd.md"
-)
-
 inputs_for, check = SSD.inputs, SSD.check
 
 OPTIONAL = ("D", "z", "dt_bias", "dt_softplus", "initial_state", "return_final_state")
@@ -30,9 +26,7 @@ def test_two_tokens_by_hand():
 
 
 @pytest.mark.parametrize("without", [OPTIONAL, *((name,) for name in OPTIONAL), ("z", "initial_state")], ids="-".join)
-def test_options_left_out(request, backend, without):
-    if backend.is_cuda and without == ("z",):
-        request.applymarker(SUM_OVER_TOKENS_MISSES)
+def test_options_left_out(backend, without):
     check(inputs_for(backend.device, length=150, without=without))
 
 
@@ -80,9 +74,7 @@ def test_seq_idx_within_packed_sequences(backend):
     check(inputs | {"seq_idx": ids_for(backend.device, [40, 30, 80])})
 
 
-def test_seq_idx_in_a_long_sequence_with_few_heads(request, device):
-    if device == "cuda":
-        request.applymarker(SUM_OVER_TOKENS_MISSES)
+def test_seq_idx_in_a_long_sequence_with_few_heads(device):
     inputs = inputs_for(device, batch=1, length=1100, heads=2, groups=1)
     inputs["A"].mul_(0.01)
     check(inputs | {"seq_idx": ids_for(device, [300, 724, 76])})

@@ -9,9 +9,9 @@ namespace {
 
 static_assert(matrix_scan::kNormEpsilon == kDeltaNormEpsilon);
 
-matrix_scan::Inputs inputs_of(const DeltaRule& p, const Device& device) {
+matrix_scan::Inputs inputs_of(const DeltaRule& p) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  matrix_scan::Inputs in = matrix_scan::inputs_of(p, p.q, p.k, p.v, device);
+  matrix_scan::Inputs in = matrix_scan::inputs_of(p, p.q, p.k, p.v);
   const int32_t gate_is_fused = p.A_log ? 1 : 0;
   in.gates = {.g = operand<3>(p.g),
               .beta = operand<3>(p.beta),
@@ -27,10 +27,9 @@ matrix_scan::Inputs inputs_of(const DeltaRule& p, const Device& device) {
   return in;
 }
 
-matrix_scan::Call call_of(const DeltaRule& p, const Device& device) {
-  return {.solves = true,
-          .dtype = p.q.dtype,
-          .params = {.in = inputs_of(p, device), .initial_state = operand<4>(p.initial_state)}};
+matrix_scan::Call call_of(const DeltaRule& p) {
+  return {
+      .solves = true, .dtype = p.q.dtype, .params = {.in = inputs_of(p), .initial_state = operand<4>(p.initial_state)}};
 }
 
 delta_rule::Runs runs_of(const Tensor& state) {
@@ -41,7 +40,7 @@ delta_rule::Runs runs_of(const Tensor& state) {
 }  // namespace
 
 plain_scan::ScanPlan plan(const DeltaRuleForward& p, const Device& device) {
-  matrix_scan::Call call = call_of(p, device);
+  matrix_scan::Call call = call_of(p);
   call.params.out = operand<4>(p.out);
   call.params.final_state = operand<4>(p.final_state);
   call.spare = matrix_scan::spare_tokens_of(call.params.in.sequences, {&p.out});
@@ -51,7 +50,7 @@ plain_scan::ScanPlan plan(const DeltaRuleForward& p, const Device& device) {
 }
 
 plain_scan::ScanPlan plan(const DeltaRuleBackward& p, const Device& device) {
-  matrix_scan::Call call = call_of(p, device);
+  matrix_scan::Call call = call_of(p);
   matrix_scan::Params& params = call.params;
   params.dout = operand<4>(p.dout);
   params.dfinal_state = operand<4>(p.dfinal_state);
@@ -73,7 +72,7 @@ delta_rule::StepPlan plan(const DeltaRuleStep& p, const Device& device) {
   using namespace delta_rule;
   constexpr int kPrefetchedBlocks = 2;  // for each multiprocessor; more are pushed out of L2 before their turn
   StepPlan result;
-  result.params = {.in = inputs_of(p, device),
+  result.params = {.in = inputs_of(p),
                    .initial_state = operand<4>(p.initial_state),
                    .final_state = operand<4>(p.final_state),
                    .out = operand<4>(p.out),

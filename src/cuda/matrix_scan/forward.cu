@@ -1,12 +1,10 @@
-// The forward pass's chunk kernels for sm_80 and newer, on mma.sync.
+// The forward pass's sweeps for sm_80 and newer, on mma.sync.
 #include "cuda/matrix_scan/forward_sweep.cuh"
-#include "cuda/matrix_scan/prepare.cuh"
 
 namespace sf::cuda::matrix_scan {
 
-// A state of 256 keys fills half the registers, and its kernels are not tuned.
-// MAY_SPILL _k256_
-SF_CHUNK_KERNELS(SF_PREPARE_KERNELS_OF, portable)
+// mma.sync needs registers for both operands. That costs up to 60 bytes, and some hundreds with 256 keys.
+// MAY_SPILL _portable
 SF_CHUNK_KERNELS(SF_FORWARD_KERNELS_OF, portable)
 
 }  // namespace sf::cuda::matrix_scan

@@ -20,22 +20,20 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
   float drate = 0;
   float dbias = 0;
   if (place.tokens > 0) {
+    const LaneGates inputs(in.gates, place, head);
+    const char2 latest_resets = reinterpret_cast<const char2*>(work.scalars[record].reset)[lane];
     const auto add = [](float2& sum, const float* terms, int pair) {
       const float2 more = reinterpret_cast<const float2*>(terms)[pair];
       sum = {sum.x + more.x, sum.y + more.y};
     };
     float2 mirrored{};  // from_here of lane 31 - lane, so that an upward scan sums the later tokens
     float2 after_here{};
-    float2 everywhere{};
     float2 dbeta{};
-    for (int panel = 0; panel < in.key_panels(); ++panel) {
-      const GateTerms& terms = work.gate_terms[record * in.key_panels() + panel];
+    for (int pair = 0; pair < in.key_pairs(); ++pair) {
+      const GateTerms& terms = work.gate_terms[record * in.key_pairs() + pair];
       add(mirrored, terms.from_here, 31 - lane);
       add(after_here, terms.after_here, lane);
-      add(everywhere, terms.everywhere, lane);
-    }
-    for (int part = 0; part < in.beta_parts(); ++part) {
-      add(dbeta, work.beta_terms + (record * in.beta_parts() + part) * kChunk, lane);
+      add(dbeta, terms.beta, lane);
     }
     const auto sum_below = [&](float2 pair) {
       const float sum =
@@ -43,15 +41,15 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
       return lane > 0 ? sum : 0;
     };
     const float from_second = sum_below(mirrored) + mirrored.y;
-    const float before_first = sum_below(after_here) + warp_sum(everywhere.x + everywhere.y);
+    const float before_first = sum_below(after_here);
     const float dlogs[2] = {__shfl_xor_sync(kWholeWarp, from_second + mirrored.x, 31) + before_first,
                             __shfl_xor_sync(kWholeWarp, from_second, 31) + before_first + after_here.x};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 2 * lane + i;
       if (row >= place.tokens) break;
-      const Gate gate(in.gates, place.batch, place.first + row, head);
-      const bool resets = work.scalars[record].reset[row] == row;
+      const Gate gate(in.gates, inputs.of[i]);
+      const bool resets = (i == 0 ? latest_resets.x : latest_resets.y) == row;
       const float dlog = resets ? 0 : dlogs[i];
       const float own_dbeta = i == 0 ? dbeta.x : dbeta.y;
       const float dg = (dlog * gate.rate + (in.gates.beta_is_step ? own_dbeta : 0)) * gate.step_slope;

@@ -1,243 +1,344 @@
 // dq, dk and the terms of the gates' gradients, for all chunks at once, from what the two sweeps kept.
 //
-//     H = (dO N^T) * G      E = -strict_lower(Z N^T) * G      F = beta E
-//     dQ = gamma dO S^T + H K      dK = (F K - gamma beta Z S^T) + e N D^T + (H^T Q + F^T K)
+//     H = (dO N^T) * G      F = -strict_lower(dV N^T) * G      X = H * Q K^T + F * K K^T
+//     dQ = gamma dO S^T + (H beta) K      dK = e beta N D^T - gamma dV S^T + (H beta)^T Q + (F beta + (F beta)^T) K
 //
-// A block takes one chunk of one key head and sums over its value heads, so there are no atomics. Each of its two
-// warpgroups has a panel of keys; the first also forms H, and the second F. The gates' terms are dot products of the
-// bracketed parts with q and k. They cancel in pairs, which is exact because both sides use the same rounded H and F.
+// A block sums over the value heads of a key head, so there are no atomics. Each of its two warpgroups has a panel of
+// keys, and half the columns of H and F. A log decay's gradient is a difference of X beta's row and column sums, which
+// cancel exactly where they should because both add up the same floats. beta's is X's column sum.
 #pragma once
 
-#include "cuda/matrix_scan/tiles.cuh"
+#include "cuda/matrix_scan/gradient_loads.cuh"
+#include "cuda/matrix_scan/precision.cuh"
+#include "cuda/ptx/wgmma_narrow.cuh"
 
 namespace sf::cuda::matrix_scan {
 
 template <HalfWidth T, bool kSolves>
 struct Gradients {
-  static constexpr int kGroups = 2;
-
-  // One panel of values of one head.
-  struct Stage {
-    Tile<T> dout, z, writes, values, states[kGroups], state_gradients[kGroups];
-    Scalars scalars;
-  };
-  // A stage whose products are done lends its tiles to these.
-  struct Exchange {
-    Tile<T> h, f;
-    float diagonal[kChunk];  // of H, which is kept out of the tile: its large terms cancel in the gates' gradients
-  };
-  struct Shared {
-    float query_dots[kGroups][kChunk], key_dots[kGroups][kChunk];  // rowsum(dq * q) and rowsum(dk * k) so far
-    Tile<T> q[kGroups], k[kGroups];
-    Stage stages[2];  // or only the first
-  };
-  static_assert(sizeof(Stage) == kGradientStageBytes && sizeof(Shared) == kGradientFixedBytes + 2 * sizeof(Stage));
+  using Loads = GradientLoads<T, kSolves>;
+  using Stage = typename Loads::Stage;
+  static constexpr int kHalf = kChunk / kGroups;
+  using Half = Accumulator<kHalf>;
 
   // What a head sums over its panels of values.
   struct HeadSums {
-    Sums pairs;       // dO N^T, or Z N^T in the second warpgroup
+    Half h, f;        // dO N^T and dV N^T
     Sums from_query;  // dO S^T
-    Sums from_key;    // Z S^T
+    Sums from_key;    // dV S^T
     Sums to_state;    // N D^T
-    RowPair state_dots, value_dots;
+    RowPair state_dots;
+
+    __device__ __forceinline__ void finish_products() {
+      finish<0>(h, from_query, to_state);
+      if constexpr (kSolves) finish<0>(f, from_key);
+    }
+  };
+
+  struct KeyDots {
+    Half query_key, key_key;
   };
 
   const Params& params;
-  Shared& shared;
-  Place place;
-  int key_head, group;
-  int first_panel = 0;  // of the two panels of keys in hand
+  Loads loads;
+  int pass = 0;
   Sums dq, dk;
-  RowPair diagonal;
 
-  // With one panel of keys, the second warpgroup repeats the first one's work on it and writes nothing.
-  __device__ __forceinline__ int panels() const { return min(params.in.key_panels(), kGroups); }
-  __device__ __forceinline__ int own() const { return min(group, panels() - 1); }
+  static __device__ __forceinline__ auto& shared() { return Loads::shared(); }
 
-  __device__ __forceinline__ void load(Stage& stage, int item) const {
-    const Inputs& in = params.in;
-    const Workspace& work = params.work;
-    const Copier<kGradientThreads> copy{static_cast<int>(ptx::fresh_thread_index())};
-    const int head = key_head * in.group() + item / in.value_panels();
-    const int panel = item % in.value_panels();
-    const int64_t record = place.slot * in.value_heads + head;
-    const int64_t index = record * in.value_panels() + panel;
-    copy.panel(stage.dout, params.dout, place, head, panel, in.value_size);
-    copy.panel(stage.values, in.v, place, head, panel, in.value_size);
-    copy.stored(stage.z, work.write_gradients[index]);
-    copy.stored(stage.writes, work.writes[index]);
-    copy.whole(stage.scalars, work.scalars[record]);
-#pragma unroll 1
-    for (int i = 0; i < panels(); ++i) {
-      copy.stored(stage.states[i], work.states[index * in.key_panels() + first_panel + i]);
-      copy.stored(stage.state_gradients[i], work.state_gradients[index * in.key_panels() + first_panel + i]);
-    }
+  // Found anew at each use, so that no register holds what follows from it.
+  static __device__ __forceinline__ int group() {
+    return ptx::uniform(static_cast<int>(ptx::fresh_thread_index() / kGroupThreads));
   }
 
-  __device__ __forceinline__ Stage& stage_of(int item) const { return shared.stages[item & (params.stages - 1)]; }
+  // With one panel of keys, the second warpgroup repeats the first one's work on it, which does not count.
+  __device__ __forceinline__ int own() const { return min(group(), Loads::panels(params.in) - 1); }
 
-  // Waits for an item, and with two stages starts on the next.
-  __device__ __forceinline__ Stage& fetch(int item, int items) const {
-    const auto land = [] {
-      ptx::wait_for_copies();
-      fence_for_products();
-      __syncthreads();
-    };
-    const int ahead = params.stages - 1;
-    land();
-    if (item + ahead < items) load(stage_of(item + ahead), item + ahead);
-    if (ahead == 0) land();
-    return stage_of(item);
+  __device__ __forceinline__ bool splits() const {
+    return kSolves && ptx::uniform(loads.numbers().scalars.precision != Precision::kPlain);
   }
 
-  __device__ __forceinline__ void add_panel(HeadSums& sums, const Stage& stage) const {
-    const Tile<T>& state = stage.states[own()];
-    const Tile<T>& state_gradient = stage.state_gradients[own()];
-    start_adding_product(sums.pairs, (kSolves && group == 1 ? stage.z : stage.dout).rows(), stage.writes.columns());
-    start_adding_product(sums.from_query, stage.dout.rows(), state.columns());
-    if constexpr (kSolves) start_adding_product(sums.from_key, stage.z.rows(), state.columns());
-    start_adding_product(sums.to_state, stage.writes.columns(), state_gradient.columns());
-    sums.state_dots.template add_tile_dots<T>(state.rows(), state_gradient.rows());
-    sums.value_dots.template add_tile_dots<T>(stage.z.rows(), stage.values.rows());
-    finish<0>(sums.pairs, sums.from_query, sums.to_state);
-    if constexpr (kSolves) finish<0>(sums.from_key);
-  }
-
-  static __device__ __forceinline__ void scale_rows(Sums& sums, RowPair factors) {
-    sums.for_each([&](float& value, int half, int) { value *= factors.of[half]; });
-  }
-
-  static __device__ __forceinline__ void add(Sums& sums, const Sums& more) {
-    sums.for_each(more, [](float& value, float other, int, int) { value += other; });
-  }
-
-  // Turns `pairs` into H or F and hands it over. Returns rowsum(E * K K^T) from the second warpgroup.
-  __device__ __forceinline__ RowPair exchange_pairs(Sums& pairs, const Scalars& scalars, Exchange& exchange) const {
-    const bool makes_f = kSolves && group == 1;
-    const RowPair norms = RowPair::at(makes_f ? scalars.key_norm : scalars.query_norm);
-    const Diagonal crossing;
-    RowPair on;
-    pairs.for_each(decays_between(scalars), [&](float& value, float decay, int half, int column) {
-      value *= decay * (makes_f ? -norms.of[half] : norms.of[half]);
-      on.of[half] += column == crossing[half] ? value : 0;
-      value = column == crossing[half] ? 0 : value;
-    });
-    RowPair dbeta;
-    if (makes_f) {
-      Sums key_key;
-      key_key.clear();
-#pragma unroll 1
-      for (int i = 0; i < panels(); ++i) {
-        start_adding_product(key_key, shared.k[i].rows(), shared.k[i].rows());
-        finish<0>(key_key);
-      }
-      dbeta.add_dots(pairs, key_key);
-      scale_rows(pairs, RowPair::at(scalars.weights.beta));
-    }
+  // Each warpgroup turns half of a tile's residuals into its low part.
+  __device__ __forceinline__ void expand(StoredTile& low, const ResidualBlock (&blocks)[2]) const {
     __syncthreads();
-    cuda::store(group == 1 ? exchange.f : exchange.h, rounded<T>(pairs));
-    if (group == 0) on.store_totals(exchange.diagonal);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) store(low, rounded<T>(blocks[i].floats()), kHalf * group() + kMmaDepth * i);
     fence_for_products();
     __syncthreads();
-    return dbeta;
   }
 
-  __device__ __forceinline__ void finish_head(HeadSums& sums, Stage& stage, int head) {
-    const Scalars& scalars = stage.scalars;
-    auto& exchange = reinterpret_cast<Exchange&>(stage);
-    const Tile<T>& q = shared.q[own()];
-    const Tile<T>& k = shared.k[own()];
-    const int64_t record = place.slot * params.in.value_heads + head;
-    GateTerms& terms = params.work.gate_terms[record * params.in.key_panels() + first_panel + own()];
-    const auto keep = [&](const RowPair& dots, float* target) {
-      if (group == own()) dots.store_totals(target);
-    };
+  // What the low parts of N and dV add. The latter takes the place of its high part.
+  __device__ __forceinline__ void add_low_parts(HeadSums& sums, Stage& stage, int64_t index) const {
+    const Residuals* residuals = params.work.write_residuals + 2 * index;
+    const ResidualBlock of_writes[2] = {{residuals[0], 2 * group()}, {residuals[0], 2 * group() + 1}};
+    const ResidualBlock of_dv[2] = {{residuals[1], 2 * group()}, {residuals[1], 2 * group() + 1}};
+    PlainTile<T>& writes = shared().low_writes;
+    expand(writes, of_writes);
+    start_adding_product(sums.h, stage.dout.rows(), writes.template columns<kHalf>(kHalf * group()));
+    start_adding_product(sums.f, stage.dv.rows(), writes.template columns<kHalf>(kHalf * group()));
+    start_adding_product(sums.to_state, writes.columns(), stage.state_gradients[own()].columns());
+    sums.finish_products();
+    auto& dv = reinterpret_cast<PlainTile<T>&>(stage.dv);
+    expand(dv, of_dv);
+    start_adding_product(sums.f, dv.columns(), stage.template writes_of<kHalf>(kHalf * group()));
+    start_adding_product(sums.from_key, dv.columns(), stage.states[own()].columns());
+    sums.finish_products();
+  }
 
+  // A call's own S and D can outweigh all else in sum(S * D), which then decides every decay's gradient alone.
+  __device__ __forceinline__ void add_state_residuals(RowPair& dots, const Stage& stage, int64_t index) const {
+    const Residuals* residuals =
+        params.work.state_residuals + 2 * (index * params.in.key_panels() + Loads::first_panel(pass) + own());
+#pragma unroll 2
+    for (int i = 0; i < 2 * kChunk / kMmaDepth; ++i) {
+      RegisterOperand<T, kMmaDepth> pairs;
+      Accumulator<kMmaDepth> other;
+      (i % 2 == 0 ? stage.state_gradients : stage.states)[own()].rows().load_block(pairs.pairs[0],
+                                                                                   16 * ptx::warp_in_group(), i / 2);
+      pairs.unpack(other);
+      other.for_each(ResidualBlock(residuals[i % 2], i / 2).floats(),
+                     [&](float a, float b, int half, int) { dots.of[half] = fmaf(a, b, dots.of[half]); });
+    }
+  }
+
+  __device__ __forceinline__ void add_panel(HeadSums& sums, int member, int panel) {
+    Stage& stage = loads.next();
+    const int first = kHalf * group();
+    const int key_panel = own();
+    const PlainTile<T>& state = stage.states[key_panel];
+    const PlainTile<T>& state_gradient = stage.state_gradients[key_panel];
+    start_adding_product(sums.h, stage.dout.rows(), stage.template writes_of<kHalf>(first));
+    start_adding_product(sums.from_query, stage.dout.rows(), state.columns());
+    start_adding_product(sums.to_state, stage.template writes_of<kChunk>(0), state_gradient.columns());
+    if constexpr (kSolves) {
+      start_adding_product(sums.f, stage.dv.rows(), stage.template writes_of<kHalf>(first));
+      start_adding_product(sums.from_key, stage.dv.rows(), state.columns());
+    }
+    sums.state_dots.template add_tile_dots<T>(state.rows(), state_gradient.rows());
+    loads.look_ahead();
+    sums.finish_products();
+    const auto index = [&] { return (loads.unit().first_record + member) * params.in.value_panels() + panel; };
+    if (params.work.state_residuals != nullptr) add_state_residuals(sums.state_dots, stage, index());
+    if constexpr (kSolves) {
+      if (splits()) add_low_parts(sums, stage, index());
+    }
+    loads.release();
+  }
+
+  // Starts this warpgroup's columns of left K^T, over the panels in hand.
+  __device__ __forceinline__ void start_times_keys(Half& result, const Tile<T>* left) const {
+    start_product(result, left[0].rows(), shared().k[0].template rows<kHalf>(kHalf * group()));
+    start_adding_product(result, left[1].rows(), shared().k[1].template rows<kHalf>(kHalf * group()));
+  }
+
+  // Adds part * factors to `gradient`, and returns this thread's share of rowsum(part * x).
+  static __device__ __forceinline__ RowPair absorb(Sums& gradient, const Sums& part, const RowPair& factors,
+                                                   const Tile<T>& x) {
     RowPair dots;
-    scale_rows(sums.to_state, RowPair::at(scalars.weights.key_out));
-    dots.add_dots<T>(sums.to_state, k.rows());
-    keep(dots, terms.after_here);
-    add(dk, sums.to_state);
-    keep({{sums.state_dots.of[0] * scalars.decay, sums.state_dots.of[1] * scalars.decay}}, terms.everywhere);
-
-    RowPair dbeta = exchange_pairs(sums.pairs, scalars, exchange);
-    if (group == 0 && first_panel == 0) dbeta = sums.value_dots;
-    const RowPair own_diagonal = RowPair::at(exchange.diagonal);
-    diagonal = {{diagonal.of[0] + own_diagonal.of[0], diagonal.of[1] + own_diagonal.of[1]}};
-
-    Sums& as_source = sums.to_state;
-    scale_rows(sums.from_query, RowPair::at(scalars.weights.query_in));
-    if constexpr (kSolves) {
-      RowPair recalled;
-      recalled.add_dots<T>(sums.from_key, k.rows());
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = own_row(half);
-        const bool counts = scalars.reset[row] < 0 && group == own();
-        dbeta.of[half] -= counts ? recalled.of[half] * ptx::exp2(scalars.log2_decay[row]) * scalars.key_norm[row] : 0;
-      }
-      const RowPair key_in = RowPair::at(scalars.weights.key_in);
-      scale_rows(sums.from_key, {{-key_in.of[0], -key_in.of[1]}});
-    }
-    start_adding_product(sums.from_query, exchange.h.rows(), k.columns());
-    start_product(as_source, exchange.h.columns(), q.columns());
-    if constexpr (kSolves) {
-      start_adding_product(sums.from_key, exchange.f.rows(), k.columns());
-      start_adding_product(as_source, exchange.f.columns(), k.columns());
-      finish<0>(sums.from_key);
-    }
-    finish<0>(sums.from_query, as_source);
-
-    dots = {};
-    dots.add_dots<T>(sums.from_query, q.rows());
-    add(dq, sums.from_query);
-    add(dk, as_source);
-    if constexpr (kSolves) {
-      add(dk, sums.from_key);
-      as_source.for_each(sums.from_key, [](float& value, float other, int, int) { value -= other; });
-    }
-    dots.add_dots<T>(as_source, k.rows(), -1);
-    keep(dots, terms.from_here);
-    dbeta.store_totals(params.work.beta_terms + (record * params.in.beta_parts() + first_panel + group) * kChunk);
+    Sums copy = part;
+    for_each_with<T>(copy, x.rows(),
+                     [&](float a, float b, int half, int) { dots.of[half] = fmaf(a, b, dots.of[half]); });
+    gradient.for_each(part, [&](float& sum, float value, int half, int) { sum = fmaf(value, factors.of[half], sum); });
+    return dots;
   }
 
-  // Sums dq and dk over the value heads, for two panels of keys and with the norms held fixed. Returns the last stage.
-  __device__ __forceinline__ Stage& sum_heads() {
-    const Inputs& in = params.in;
-    const Copier<kGradientThreads> copy{static_cast<int>(ptx::fresh_thread_index())};
-    const int items = in.group() * in.value_panels();
-    __syncthreads();
-#pragma unroll 1
-    for (int i = 0; i < panels(); ++i) {
-      copy.panel(shared.q[i], in.q, place, key_head, first_panel + i, in.key_size);
-      copy.panel(shared.k[i], in.k, place, key_head, first_panel + i, in.key_size);
+  // What comes through the states: into dq and dk, and into the terms. Returns the share of the row sums. The delta
+  // rule starts the keys' products as soon as there are registers for them.
+  __device__ __forceinline__ RowPair add_state_parts(const HeadSums& sums, int member, const RowPair& query_norm,
+                                                     KeyDots& dots) {
+    const Scalars& scalars = loads.numbers().scalars;
+    const float counts = group() == own() ? 1 : 0;
+    const auto by_row = [](const auto& value) { return RowPair{{value(0), value(1)}}; };
+    const RowPair query_in = by_row([&](int i) { return decay_from_start(scalars, own_row(i)) * query_norm.of[i]; });
+    const RowPair read = absorb(dq, sums.from_query, query_in, shared().q[own()]);
+    RowPair rows = by_row([&](int i) { return read.of[i] * query_in.of[i] * counts; });
+    if (Loads::kParks && member > 0) add_parked(dq);
+
+    const RowPair written = absorb(dk, sums.to_state, RowPair::at(scalars.key_out), shared().k[own()]);
+    by_row([&](int i) {
+      return written.of[i] * decay_to_end(scalars, own_row(i)) * scalars.key_norm[own_row(i)] * counts;
+    }).store_totals(shared().terms.written[group()]);
+    by_row([&](int i) {
+      return sums.state_dots.of[i] * scalars.decay * counts;
+    }).store_totals(shared().terms.everywhere[group()]);
+
+    if constexpr (kSolves) {
+      dk.pin();
+      start_times_keys(dots.query_key, shared().q);
+      start_times_keys(dots.key_key, shared().k);
+      const RowPair key_in = by_row([&](int i) { return -scalars.key_in[own_row(i)]; });
+      const RowPair recalled = absorb(dk, sums.from_key, key_in, shared().k[own()]);
+      rows = by_row([&](int i) { return fmaf(recalled.of[i] * key_in.of[i], counts, rows.of[i]); });
     }
-    if (params.stages == 2) load(stage_of(0), 0);
+    return rows;
+  }
+
+  // Sums a warp's columns over its rows. Each exchange between lanes halves the columns that a lane has.
+  static __device__ __forceinline__ void store_column_totals(float (&columns)[kHalf / 4], float* target) {
+#pragma unroll
+    for (int count = kHalf / 8; count > 0; count /= 2) {
+      const bool upper = (ptx::lane() & 4 * count) != 0;
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        const float given = upper ? columns[i] : columns[i + count];
+        columns[i] = (upper ? columns[i + count] : columns[i]) + __shfl_xor_sync(kWholeWarp, given, 4 * count);
+      }
+    }
+    target[ptx::lane() / 8 * 8 + own_column() + ptx::lane() / 4 % 2] = columns[0];
+  }
+
+  // Turns h and f into H beta and F beta, and X's sums into terms. The diagonal stays out of those: its large terms
+  // would only cancel.
+  __device__ __forceinline__ void weigh_pairs(HeadSums& sums, KeyDots& dots, const RowPair& query_norm,
+                                              RowPair rows) const {
+    const Scalars& scalars = loads.numbers().scalars;
+    const int first = kHalf * group();
+    const Half decays = decays_between<kHalf>(scalars, first);
+    const ColumnNumbers<kHalf> beta(scalars.beta + first);
+    const ColumnNumbers<kHalf> writer_norm(scalars.key_norm + first);
+    const RowPair key_norm = RowPair::at(scalars.key_norm);
+    const Diagonal crossing(first);
+    if constexpr (kSolves) finish<0>(dots.query_key, dots.key_key);
+    RowPair diagonal;
+    float columns[kHalf / 4] = {};
+#pragma unroll
+    for (int i = 0; i < Half::kCount; ++i) {
+      const int half = Half::half(i);
+      const int column = Half::column(i);
+      const float decay = kSolves ? decays.values[i] * writer_norm[column] : decays.values[i];
+      const float h = sums.h.values[i] * decay * query_norm.of[half];
+      float x = h * dots.query_key.values[i];
+      float f = 0;
+      if constexpr (kSolves) f = -sums.f.values[i] * decay * key_norm.of[half];
+      if (column == crossing[half]) {
+        diagonal.of[half] = x;
+        x = f = 0;
+      }
+      if constexpr (kSolves) x = fmaf(f, dots.key_key.values[i], x);
+      columns[i / 4 * 2 + i % 2] += x;
+      rows.of[half] = fmaf(x, beta[column], rows.of[half]);
+      sums.h.values[i] = h * beta[column];
+      sums.f.values[i] = f * beta[column];
+    }
+    rows.store_totals(shared().terms.rows[group()]);
+    diagonal.store_totals(shared().terms.diagonal[group()]);
+    store_column_totals(columns, shared().terms.columns[ptx::warp_in_group()] + first);
+  }
+
+  // After a barrier, a thread puts one token's terms together.
+  __device__ __forceinline__ void store_terms(int64_t record) const {
+    const int token = static_cast<int>(ptx::fresh_thread_index());
+    if (token < kChunk) {
+      const auto& terms = shared().terms;
+      const auto sum = [&](const float(*shares)[kChunk]) { return shares[0][token] + shares[1][token]; };
+      const float beta = loads.numbers().scalars.beta[token];
+      const float column = sum(terms.columns) + sum(terms.columns + 2);
+      GateTerms& target = params.work.gate_terms[record * params.in.key_pairs() + pass % 2];
+      target.from_here[token] = fmaf(-beta, column, sum(terms.rows)) + sum(terms.everywhere);
+      target.after_here[token] = fmaf(beta, sum(terms.written), sum(terms.everywhere));
+      target.beta[token] = column + sum(terms.written) + sum(terms.diagonal);
+    }
+    __syncwarp();
+  }
+
+  // The products of H beta and F beta. The barrier in here also completes the terms.
+  __device__ __forceinline__ void add_pairs(const Half& h, const Half& f, bool split) {
+    auto& exchange = Loads::exchange();
+    store(exchange.h[0], rounded<T>(h), kHalf * group());
+    if constexpr (kSolves) {
+      store(exchange.f[0], rounded<T>(f), kHalf * group());
+      if (split) {
+        store(exchange.h[1], rounded<T>(residual<T>(h)), kHalf * group());
+        store(exchange.f[1], rounded<T>(residual<T>(f)), kHalf * group());
+      }
+    }
+    fence_for_products();
+    __syncthreads();
+    const Tile<T>& k = shared().k[own()];
+#pragma unroll 1
+    for (int part = 0; part < (split ? 2 : 1); ++part) {
+      start_adding_product(dq, exchange.h[part].rows(), k.columns());
+      start_adding_product(dk, exchange.h[part].columns(), shared().q[own()].columns());
+      if constexpr (kSolves) {
+        start_adding_product(dk, exchange.f[part].rows(), k.columns());
+        start_adding_product(dk, exchange.f[part].columns(), k.columns());
+      }
+      finish<0>(dq, dk);
+    }
+  }
+
+  static __device__ __forceinline__ void park(const Sums& sums) {
+    const unsigned thread = ptx::fresh_thread_index();
+#pragma unroll
+    for (int i = 0; i < Sums::kCount; i += 4) {
+      Loads::parked()[i / 4][thread] = {sums.values[i], sums.values[i + 1], sums.values[i + 2], sums.values[i + 3]};
+    }
+  }
+
+  static __device__ __forceinline__ void add_parked(Sums& sums) {
+    const unsigned thread = ptx::fresh_thread_index();
+#pragma unroll
+    for (int i = 0; i < Sums::kCount; i += 4) {
+      const float4 four = Loads::parked()[i / 4][thread];
+      sums.values[i] += four.x;
+      sums.values[i + 1] += four.y;
+      sums.values[i + 2] += four.z;
+      sums.values[i + 3] += four.w;
+    }
+  }
+
+  // Sums dq and dk over the value heads, for two panels of keys and with the norms held fixed. SSD has many heads to a
+  // key head, and registers to spare: it keeps Q K^T, and sums H before its products.
+  __device__ __forceinline__ void sum_heads() {
+    const Inputs& in = params.in;
     dq.clear();
     dk.clear();
-    diagonal = {};
-    int item = 0;
+    KeyDots dots;
+    Half all_h{};
+    if constexpr (!kSolves) {
+      loads.wait_for_keys(pass);
+      start_times_keys(dots.query_key, shared().q);
+      finish<0>(dots.query_key);
+    }
 #pragma unroll 1
-    for (int head = key_head * in.group(); item < items; ++head) {
+    for (int member = 0; member < params.group; ++member) {
+      if (Loads::kParks && member > 0) park(dq);
       HeadSums sums{};
 #pragma unroll 1
-      for (int panel = 0; panel < in.value_panels(); ++panel) add_panel(sums, fetch(item++, items));
-      finish_head(sums, stage_of(item - 1), head);
-      __syncwarp();
+      for (int panel = 0; panel < in.value_panels(); ++panel) add_panel(sums, member, panel);
+      if (kSolves && member == 0) loads.wait_for_keys(pass);
+      if constexpr (Loads::kParks) dq.clear();
+      const RowPair query_norm = kSolves ? RowPair::at(loads.numbers().query_norms.of) : RowPair{{1, 1}};
+      const RowPair rows = add_state_parts(sums, member, query_norm, dots);
+      weigh_pairs(sums, dots, query_norm, rows);
+      if constexpr (kSolves) {
+        add_pairs(sums.h, sums.f, splits());
+      } else {
+        all_h.for_each(sums.h, [](float& sum, float value, int, int) { sum += value; });
+        __syncthreads();
+      }
+      store_terms(loads.unit().first_record + member);
     }
-    const auto add_diagonal = [&](float& sum, float value, int half, int) { sum += diagonal.of[half] * value; };
-    for_each_with<T>(dq, shared.k[own()].rows(), add_diagonal);
-    for_each_with<T>(dk, shared.q[own()].rows(), add_diagonal);
-    return stage_of(items - 1);
+    if constexpr (!kSolves) add_pairs(all_h, all_h, false);
+  }
+
+  __device__ __forceinline__ void add_dots(float* totals, Sums gradient, const Tile<T>& x) const {
+    RowPair dots = pass > 0 && ptx::lane() % 4 == 0 ? RowPair::at(totals) : RowPair{};
+    for_each_with<T>(gradient, x.rows(),
+                     [&](float a, float b, int half, int) { dots.of[half] = fmaf(a, b, dots.of[half]); });
+    __syncwarp();
+    dots.store_totals(totals);
   }
 
   // Takes out the part of `gradient` that a normalised x does not feel, and stores it.
   __device__ __forceinline__ void store_gradient(Sums& gradient, const Tile<T>& x, const float (&dots)[kGroups][kChunk],
                                                  const float* norms, float scale, const Operand<4>& target) const {
-    if (kSolves && params.in.normalize && scale != 0) {
+    const auto [place, first_record, key_head] = loads.unit();
+    const Inputs& in = params.in;
+    if (kSolves && in.normalize && scale != 0) {
       const RowPair norm = RowPair::at(norms);
       const auto factor = [&](int half) {
-        const float dot = dots[0][own_row(half)] + (panels() > 1 ? dots[1][own_row(half)] : 0);
+        const float dot = dots[0][own_row(half)] + (Loads::panels(in) > 1 ? dots[1][own_row(half)] : 0);
         const float inverse_length = __fdividef(norm.of[half], scale);
         return dot * inverse_length * inverse_length;
       };
@@ -245,48 +346,37 @@ struct Gradients {
       for_each_with<T>(gradient, x.rows(),
                        [&](float& sum, float value, int half, int) { sum -= factors[half] * value; });
     }
-    const int column = (first_panel + group) * kChunk;
+    const int column = (Loads::first_panel(pass) + group()) * kChunk;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       T* row = address_of<T>(target, place.batch, place.first + own_row(half), key_head) + column;
-      store_row(row, gradient, half, 1, own_row(half) < place.tokens ? params.in.key_size - column : 0);
+      store_row(row, gradient, half, 1, own_row(half) < place.tokens ? in.key_size - column : 0);
     }
   }
 
-  // Four panels of keys take two passes. The norms' gradients need dots over all four, so then the first pair comes
-  // round again.
-  __device__ __forceinline__ void run_passes() {
+  __device__ __forceinline__ void run_unit() {
     const Inputs& in = params.in;
-    const int pairs = ceil_div(in.key_panels(), kGroups);
-    const int first_stored = in.normalize ? pairs - 1 : 0;
 #pragma unroll 1
-    for (int pass = 0; pass < first_stored + pairs; ++pass) {
-      first_panel = pass % 2 * kGroups;
-      Stage& stage = sum_heads();
-      if (kSolves && in.normalize && pass < pairs) {
-        const auto add_dots = [&](float* totals, const Sums& gradient, const Tile<T>& x) {
-          RowPair dots = pass > 0 && ptx::lane() % 4 == 0 ? RowPair::at(totals) : RowPair{};
-          dots.add_dots<T>(gradient, x.rows());
-          __syncwarp();
-          dots.store_totals(totals);
-        };
-        add_dots(shared.query_dots[group], dq, shared.q[own()]);
-        add_dots(shared.key_dots[group], dk, shared.k[own()]);
+    for (pass = 0; pass < Loads::passes(in); ++pass) {
+      loads.load_keys(pass);
+      sum_heads();
+      if (kSolves && in.normalize && pass < in.key_pairs()) {
+        add_dots(shared().query_dots[group()], dq, shared().q[own()]);
+        add_dots(shared().key_dots[group()], dk, shared().k[own()]);
         __syncthreads();
       }
-      if (pass < first_stored) continue;
-      store_gradient(dq, shared.q[own()], shared.query_dots, stage.scalars.query_norm, in.scale, params.dq);
-      store_gradient(dk, shared.k[own()], shared.key_dots, stage.scalars.key_norm, 1, params.dk);
+      if (pass < Loads::passes(in) - in.key_pairs()) continue;
+      const auto& numbers = loads.numbers();
+      store_gradient(dq, shared().q[own()], shared().query_dots, numbers.query_norms.of, in.scale, params.dq);
+      store_gradient(dk, shared().k[own()], shared().key_dots, numbers.scalars.key_norm, 1, params.dk);
       __syncwarp();
     }
   }
 
   static __device__ __forceinline__ void run(const Params& params) {
-    const Place place = place_of_slot(params.in.sequences, blockIdx.x / params.in.heads);
-    if (ptx::uniform(place.tokens) <= 0) return;
-    Gradients block{params, shared_memory<Shared>(), place, static_cast<int>(blockIdx.x % params.in.heads),
-                    ptx::warpgroup()};
-    block.run_passes();
+    Gradients block{params, Loads(params)};
+#pragma unroll 1
+    for (; block.loads.tokens() > 0; block.loads.end_unit()) block.run_unit();
   }
 };
 

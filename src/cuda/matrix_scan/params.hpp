@@ -6,6 +6,7 @@
 
 #include "core/integer.hpp"
 #include "cuda/common/operand.hpp"
+#include "cuda/driver/tensor_map.hpp"
 
 namespace sf::cuda::matrix_scan {
 
@@ -15,35 +16,53 @@ inline constexpr int kTileBytes = kChunk * kChunk * 2;
 
 inline constexpr float kNormEpsilon = 1e-6F;
 
-// A 16-bit tile in the workspace, as [group of 8 columns][row][pair]. A warp writes 128 bytes of it at a time straight
-// from its registers, and any 16 bytes are a piece of one row.
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kGradientThreads = 2 * kGroupThreads;
+constexpr int sweep_threads(bool hopper) { return (hopper ? 3 : 2) * kGroupThreads; }
+inline constexpr int kRowThreads = 128;
+inline constexpr int kRowWarps = kRowThreads / 32;
+
+// A 16-bit tile, as [group of 8 columns][row][pair]. A warp writes 128 bytes of it at a time straight from its
+// registers, and the tensor cores read it as it lies.
 struct alignas(16) StoredTile {
   uint32_t pairs[kChunk / 8][kChunk][4];
 };
 
-// What a sweep needs of each token. With the decays gamma from the chunk's start and e to its end:
-struct alignas(16) Weights {
-  float query_in[kChunk];  // gamma * query_norm
-  float key_in[kChunk];    // gamma * key_norm * beta
-  float key_out[kChunk];   // e * key_norm
-  float beta[kChunk];
+// What rounding to 16 bits took from a warpgroup's tile, a byte for each element, in units that each thread chooses.
+struct alignas(16) Residuals {
+  uint32_t bytes[kChunk / 16][kGroupThreads][2];
+  float units[kGroupThreads];
 };
 
-// The per-token numbers of one chunk and value head. q and k are never rescaled: their norms ride on these.
+// How a chunk's operands are rounded.
+enum class Precision : int32_t {
+  kPlain,  // to 16 bits
+  kSplit,  // to a high and a low part: its keys are so alike that the terms of its sums cancel
+  kFull,   // the state too: the chunk reflects more than it forgets, so an error there would last
+};
+
+// The per-token numbers of one chunk and value head. q and k are never rescaled: their norms ride on these. gamma is
+// the decay from the chunk's start to a token, and e that from there to its end.
 struct alignas(16) Scalars {
-  Weights weights;
+  float key_in[kChunk];      // gamma * key_norm
+  float key_out[kChunk];     // e * key_norm * beta
   float log2_decay[kChunk];  // summed from the chunk's start, without the tokens that reset the state
-  float query_norm[kChunk];  // scale / |q|, or scale
   float key_norm[kChunk];    // 1 / |k|, or 1
-  int8_t reset[kChunk];      // the latest token up to this one that starts from a zero state, or -1
-  float decay;               // of the whole chunk
+  float beta[kChunk];
+  int8_t reset[kChunk];  // the latest token up to this one that starts from a zero state, or -1
+  float decay;           // of the whole chunk
+  Precision precision;
 };
 
-// What one panel of keys adds to the gradients of a chunk's log decays.
+struct alignas(16) TokenNumbers {
+  float of[kChunk];
+};
+
+// What two panels of keys add to the gradients of a chunk's gates.
 struct GateTerms {
   float from_here[kChunk];   // to the log decay of this token and all before it
   float after_here[kChunk];  // to that of all tokens after this one
-  float everywhere[kChunk];  // to that of all tokens
+  float beta[kChunk];
 };
 
 struct Sequences {
@@ -82,38 +101,36 @@ struct Inputs {
 
   SF_HOST_DEVICE int group() const { return value_heads / heads; }
   SF_HOST_DEVICE int key_panels() const { return key_size <= 128 ? ceil_div(key_size, kChunk) : 4; }
-  SF_HOST_DEVICE int beta_parts() const { return round_up(key_panels(), 2); }
+  SF_HOST_DEVICE int key_pairs() const { return ceil_div(key_panels(), 2); }
   SF_HOST_DEVICE int value_panels() const { return ceil_div(value_size, kChunk); }
 };
 
-// Arrays over [slot][value head], unless they say otherwise.
+// Arrays over [slot][value head], unless they say otherwise. The delta rule alone has those marked *.
 struct Workspace {
   Scalars* scalars;
-  StoredTile* scores;   // P
-  StoredTile* inverse;  // T; unused by SSD
+  StoredTile* inverse;  // * T, over [high, low]; the low part only for a chunk that is not plain
 
   // The backward pass alone, each also over [value panel]:
   StoredTile* states;           // S^T at the chunk's start, over [key panel]
-  StoredTile* state_gradients;  // its gradient at the chunk's end, likewise
-  StoredTile* writes;           // N^T
-  StoredTile* write_gradients;  // Z
+  StoredTile* state_gradients;  // its gradient D^T at the chunk's end, likewise
+  Residuals* state_residuals;   // of both, over [key panel][S, D]; null unless the call brings an S and a D
+  StoredTile* writes;           // * N^T
+  Residuals* write_residuals;   // * over [N^T, dV^T], for a chunk that is not plain
   // and not:
-  GateTerms* gate_terms;  // over [key panel]
-  float* beta_terms;      // over [warpgroup of each pass][token]
-  float* rate_terms;      // over [rate, bias]
-  float* skip_terms;      // [sequence][value head][value, in whole panels]
+  TokenNumbers* query_norms;  // * scale / |q|, or scale
+  GateTerms* gate_terms;      // over [pair of key panels]
+  float* rate_terms;          // over [rate, bias]
+  float* skip_terms;          // [sequence][value head][value, in whole panels]
 
   // A forward pass that splits time. A segment turns S^T into S^T M + S0^T; over [sequence][value head][segment]:
   float* segment_states;     // S0^T: [value panel][key panel][accumulator value][thread]
-  StoredTile* segment_maps;  // M: [key panel][key panel]
+  StoredTile* segment_maps;  // M: [high, low][key panel][key panel]
 };
 
-inline constexpr int kGroupThreads = 128;
-inline constexpr int kLoaderThreads = 64;
-inline constexpr int kSweepThreads = kGroupThreads + kLoaderThreads;
-inline constexpr int kGradientThreads = 2 * kGroupThreads;
-inline constexpr int kPreparedHeads = 4;  // value heads that share one block's products of q and k
-inline constexpr int kRowThreads = 128;
+// Hopper's copy engine reads the tensors through these.
+struct Maps {
+  TensorMap q, k, v, dout, dv;
+};
 
 // One struct serves every kernel. States are (sequences, value heads, keys, values).
 struct Params {
@@ -126,17 +143,24 @@ struct Params {
   Operand<1> drate, dbias;
   Operand<2> dskip;
   int32_t skip_per_head;
+  int32_t group;     // in.group(), without the division
   int32_t segments;  // per sequence
-  int32_t stages;    // of the kernel's loads
+  int32_t stages;    // of a sweep's loads
+  Maps maps;
 };
 
 // Shared memory. The kernels assert that their structs agree.
-constexpr int prepare_bytes(int key_panels) { return 2 * key_panels * kTileBytes + 13 * 1024; }
-constexpr int sweep_stage_bytes(int key_panels, bool has_third_tile) {
-  return (2 * key_panels + 2 + (has_third_tile ? 1 : 0)) * kTileBytes + static_cast<int>(sizeof(Weights));
+inline constexpr int kStageHeaderBytes = 2048;
+
+// A sweep's stage holds q, k and a panel of values, and then T or, on SSD's way back, x.
+constexpr int sweep_stage_bytes(int key_panels, bool solves, bool backward, bool hopper) {
+  const int more_tiles = solves ? (hopper ? 2 : 1) : backward ? 1 : 0;
+  return kStageHeaderBytes + (2 * key_panels + 1 + more_tiles) * kTileBytes;
 }
-inline constexpr int kGradientFixedBytes = 4 * kTileBytes + 1024;
-inline constexpr int kGradientStageBytes = 8 * kTileBytes + 2048;
+constexpr int sweep_score_bytes(bool solves, bool hopper) { return (hopper ? 2 : 1) * (solves ? 2 : 1) * kTileBytes; }
+constexpr int gradient_bytes(bool solves, bool hopper) {
+  return (hopper ? (solves ? 222 : 208) : solves ? 99 : 91) * 1024;
+}
 
 // Zeroes the tokens past the last packed sequence.
 struct ClearParams {

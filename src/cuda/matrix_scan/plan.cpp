@@ -1,6 +1,8 @@
 #include "cuda/matrix_scan/plan.hpp"
 
 #include <algorithm>
+#include <array>
+#include <limits>
 
 #include "core/error.hpp"
 
@@ -8,10 +10,39 @@ namespace sf::cuda::matrix_scan {
 namespace {
 
 constexpr const char* kGateImage = "matrix_scan/gates";
-constexpr int kOldestArch = 80;
-constexpr int kMostStages = 3;
-constexpr int kReservedSharedBytes = 1024;  // the driver's, in each block
+constexpr const char* kPrepareImage = "matrix_scan/prepare";
 constexpr int64_t kMostSlots = int64_t{1} << 31;
+
+// Whether Hopper's copy engine can address every tensor that the kernels load.
+bool is_mappable(const Params& params) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 39;
+  const auto fits = [](const Operand<4>* tensor) {
+    return std::all_of(tensor->strides, tensor->strides + 3,
+                       [](int64_t stride) { return stride >= 0 && stride < kStrideLimit; });
+  };
+  return params.in.sequences.length <= std::numeric_limits<int32_t>::max() &&
+         std::ranges::all_of(std::array{&params.in.q, &params.in.k, &params.in.v, &params.dout, &params.dv}, fits);
+}
+
+int64_t batch_of(const Sequences& sequences) { return sequences.bounds != nullptr ? 1 : sequences.count; }
+
+Maps maps_of(const Call& call, const Operand<4>& dout) {
+  const Inputs& in = call.params.in;
+  const auto map = [&](const Operand<4>& tensor, int64_t heads, int64_t size) {
+    Tensor view{.name = "",
+                .data = tensor.data,
+                .dtype = call.dtype,
+                .rank = 4,
+                .shape = {batch_of(in.sequences), in.sequences.length, heads, size}};
+    std::copy_n(tensor.strides, 4, view.strides.begin());
+    return tensor.data != nullptr && view.elements() > 0 ? tensor_map(view, kChunk) : TensorMap{};
+  };
+  return {.q = map(in.q, in.heads, in.key_size),
+          .k = map(in.k, in.heads, in.key_size),
+          .v = map(in.v, in.value_heads, in.value_size),
+          .dout = map(dout, in.value_heads, in.value_size),
+          .dv = call.solves ? map(call.params.dv, in.value_heads, in.value_size) : TensorMap{}};
+}
 
 // Adds the steps of one pass to a plan.
 class Planner {
@@ -25,11 +56,10 @@ class Planner {
 
   void prepare() {
     plan_.scalars = plan_.reserve<Scalars>(records_);
-    plan_.scores = plan_.reserve<StoredTile>(records_);
-    if (plan_.call.solves) plan_.inverse = plan_.reserve<StoredTile>(records_);
-    const int64_t parts = in_.heads > 0 ? ceil_div(in_.group(), kPreparedHeads) : 0;
-    add(forward_image(), name("prepare"), in_.sequences.slots() * in_.heads * parts, kGroupThreads,
-        prepare_bytes(ceil_div(in_.key_size, kChunk)));
+    const int64_t blocks = ceil_div(records_, kRowWarps);
+    if (!plan_.call.solves) return add(kPrepareImage, "sf_chunk_ssd_prepare", blocks, kRowThreads, 0);
+    plan_.inverse = plan_.reserve<StoredTile>(2 * records_);
+    add(kPrepareImage, concat("sf_chunk_delta_prepare_", short_name(plan_.call.dtype)), blocks, kRowThreads, 0);
   }
 
   // Splits time where the sweeps alone would leave most of the GPU idle. A summary costs about as much as the sweep
@@ -46,55 +76,58 @@ class Planner {
     plan_.call.params.segments = static_cast<int32_t>(segments);
     const int64_t summaries = streams_ * (segments - 1);
     plan_.segment_states = plan_.reserve<float>(summaries * in_.value_panels() * in_.key_panels() * kChunk * kChunk);
-    plan_.segment_maps = plan_.reserve<StoredTile>(summaries * in_.key_panels() * in_.key_panels());
-    add_sweep(forward_image(), "summary", summaries * (in_.value_panels() + in_.key_panels()), plan_.call.solves, true);
+    plan_.segment_maps = plan_.reserve<StoredTile>(2 * summaries * in_.key_panels() * in_.key_panels());
+    add_sweep("summary", summaries * (in_.value_panels() + in_.key_panels()), false);
   }
 
-  void outputs() {
-    add_sweep(forward_image(), "outputs", streams_ * in_.value_panels() * plan_.call.params.segments, plan_.call.solves,
-              hopper() && !plan_.call.solves);
-    plan_.kernel = plan_.steps.back().kernel;
-  }
+  void outputs() { add_sweep("outputs", streams_ * in_.value_panels() * plan_.call.params.segments, false); }
 
   // SSD's gate needs the ungated output, which the forward sweep forms again.
   void gate_dout() {
-    const int64_t batch = in_.sequences.bounds != nullptr ? 1 : in_.sequences.count;
-    plan_.gated_dout = plan_.reserve<uint16_t>(batch * in_.sequences.length * in_.value_heads * in_.value_size);
+    plan_.gated_dout =
+        plan_.reserve<uint16_t>(batch_of(in_.sequences) * in_.sequences.length * in_.value_heads * in_.value_size);
     plan_.gate_step = static_cast<int>(plan_.steps.size());
     outputs();
   }
 
   void sweeps() {
+    const Params& params = plan_.call.params;
     const int64_t panels = records_ * in_.value_panels();
     plan_.states = plan_.reserve<StoredTile>(panels * in_.key_panels());
     plan_.state_gradients = plan_.reserve<StoredTile>(panels * in_.key_panels());
-    plan_.writes = plan_.reserve<StoredTile>(panels);
-    plan_.write_gradients = plan_.reserve<StoredTile>(panels);
-    if (!plan_.call.solves) plan_.skip_terms = plan_.reserve<float>(streams_ * in_.value_panels() * kChunk);
-    add_sweep(backward_image(), "sweeps", 2 * streams_ * in_.value_panels(), true, false);
-    plan_.kernel = plan_.steps.back().kernel;
+    if (params.initial_state.data != nullptr && params.dfinal_state.data != nullptr) {
+      plan_.state_residuals = plan_.reserve<Residuals>(2 * panels * in_.key_panels());
+    }
+    if (plan_.call.solves) {
+      plan_.writes = plan_.reserve<StoredTile>(panels);
+      plan_.write_residuals = plan_.reserve<Residuals>(2 * panels);
+      plan_.query_norms = plan_.reserve<TokenNumbers>(records_);
+    } else {
+      plan_.skip_terms = plan_.reserve<float>(streams_ * in_.value_panels() * kChunk);
+    }
+    add_sweep("sweeps", 2 * streams_ * in_.value_panels(), true);
   }
 
   void gradients() {
-    plan_.gate_terms = plan_.reserve<GateTerms>(records_ * in_.key_panels());
-    plan_.beta_terms = plan_.reserve<float>(records_ * in_.beta_parts() * kChunk);
+    plan_.gate_terms = plan_.reserve<GateTerms>(records_ * in_.key_pairs());
     plan_.rate_terms = plan_.reserve<float>(2 * records_);
-    const int stages = std::min((device_.shared_bytes - kGradientFixedBytes) / kGradientStageBytes, 2);
-    add(backward_image(), name("gradients"), in_.sequences.slots() * in_.heads, kGradientThreads,
-        kGradientFixedBytes + stages * kGradientStageBytes, stages);
+    const int64_t blocks = std::min<int64_t>(in_.sequences.slots() * in_.heads, device_.multiprocessors);
+    add(plan_.hopper ? "matrix_scan/gradients_sm90" : "matrix_scan/gradients", name("gradients"), blocks,
+        kGradientThreads, gradient_bytes(plan_.call.solves, plan_.hopper));
     add(kGateImage, "sf_chunk_gate_gradients", ceil_div(32 * records_, kRowThreads), kRowThreads, 0);
     const Params& params = plan_.call.params;
     if (params.drate.data != nullptr) add(kGateImage, "sf_chunk_head_gradients", in_.value_heads, 32, 0);
   }
 
  private:
-  bool hopper() const { return device_.hopper_path(); }
-  const char* forward_image() const { return hopper() ? "matrix_scan/forward_sm90" : "matrix_scan/forward"; }
-  const char* backward_image() const { return hopper() ? "matrix_scan/backward_sm90" : "matrix_scan/backward"; }
+  const char* image(bool backward) const {
+    if (backward) return plan_.hopper ? "matrix_scan/backward_sm90" : "matrix_scan/backward";
+    return plan_.hopper ? "matrix_scan/forward_sm90" : "matrix_scan/forward";
+  }
 
   std::string name(const char* stem, const std::string& size = "") const {
     return concat("sf_chunk_", plan_.call.solves ? "delta_" : "ssd_", stem, "_", short_name(plan_.call.dtype), size,
-                  hopper() ? "_sm90" : "_portable");
+                  plan_.hopper ? "_sm90" : "_portable");
   }
 
   void add(const char* image, std::string kernel, int64_t blocks, int threads, int shared_bytes, int stages = 1) {
@@ -102,15 +135,17 @@ class Planner {
     plan_.steps.push_back({image, std::move(kernel), shape, stages});
   }
 
-  // A second block on a multiprocessor hides more than a third stage does, where the kernel's registers allow one.
-  void add_sweep(const char* image, const char* stem, int64_t blocks, bool has_third_tile, bool may_pair) {
-    const int stage_bytes = sweep_stage_bytes(in_.key_panels(), has_third_tile);
-    int stages = std::min(device_.shared_bytes / stage_bytes, kMostStages);
-    if (may_pair && in_.key_panels() <= 2 && blocks > device_.multiprocessors) {
-      stages = std::clamp((device_.shared_bytes - kReservedSharedBytes) / 2 / stage_bytes, 1, stages);
-    }
-    add(image, name(stem, concat("_k", in_.key_panels() * kChunk)), blocks, kSweepThreads, stages * stage_bytes,
-        stages);
+  // The last sweep names the plan. cp.async's loads are all waited for together, so a third stage would gain nothing.
+  void add_sweep(const char* stem, int64_t blocks, bool backward) {
+    const bool solves = plan_.call.solves;
+    const auto bytes = [&](int stages) {
+      return stages * sweep_stage_bytes(in_.key_panels(), solves, backward, plan_.hopper) +
+             sweep_score_bytes(solves, plan_.hopper);
+    };
+    int stages = plan_.hopper ? 4 : 2;
+    while (stages > 1 && bytes(stages) > device_.shared_bytes) --stages;
+    plan_.kernel = name(stem, concat("_k", in_.key_panels() * kChunk));
+    add(image(backward), plan_.kernel, blocks, sweep_threads(plan_.hopper), bytes(stages), stages);
   }
 
   ChunkPlan& plan_;
@@ -120,21 +155,20 @@ class Planner {
   int64_t streams_;  // sequences times value heads
 };
 
-ChunkPlan start_plan(const Call& call) {
+ChunkPlan start_plan(const Call& call, const Device& device) {
   ChunkPlan plan;
   plan.call = call;
+  plan.call.params.group = call.params.in.heads > 0 ? call.params.in.group() : 0;
   plan.call.params.segments = 1;
+  plan.hopper = device.hopper_path() && is_mappable(call.params);
+  if (device.hopper_path() && !plan.hopper) plan.reason = "a stride or the length is out of the copy engine's range";
   plan.steps.reserve(6);
   return plan;
 }
 
 }  // namespace
 
-Inputs inputs_of(const MatrixScan& scan, const Tensor& q, const Tensor& k, const Tensor& v, const Device& device) {
-  if (device.arch < kOldestArch) {
-    unsupported(v.name, "got a GPU of compute capability ", device.arch / 10, ".", device.arch % 10,
-                ", expected 8.0 or newer");
-  }
+Inputs inputs_of(const MatrixScan& scan, const Tensor& q, const Tensor& k, const Tensor& v) {
   const Sequences sequences{.bounds = scan.cu_seqlens.data,
                             .bounds_stride = scan.cu_seqlens.strides[0],
                             .bounds_are_64_bit = scan.cu_seqlens.dtype == DType::kInt64 ? 1 : 0,
@@ -180,7 +214,7 @@ void clear_spare_tokens(const Stream& stream, const ClearParams& spare, const De
 }
 
 ChunkPlan plan_forward(const Call& call, const Device& device) {
-  ChunkPlan plan = start_plan(call);
+  ChunkPlan plan = start_plan(call, device);
   Planner planner(plan, device);
   planner.prepare();
   planner.summarize();
@@ -189,7 +223,7 @@ ChunkPlan plan_forward(const Call& call, const Device& device) {
 }
 
 ChunkPlan plan_backward(const Call& call, const Device& device) {
-  ChunkPlan plan = start_plan(call);
+  ChunkPlan plan = start_plan(call, device);
   Planner planner(plan, device);
   planner.prepare();
   if (call.params.z.data != nullptr) planner.gate_dout();
@@ -202,14 +236,14 @@ void launch(const MatrixScan& /*problem*/, const ChunkPlan& plan, const Device& 
   const Stream stream(device, resources.stream);
   Params params = plan.call.params;
   params.work = {.scalars = resources[plan.scalars],
-                 .scores = resources[plan.scores],
                  .inverse = resources[plan.inverse],
                  .states = resources[plan.states],
                  .state_gradients = resources[plan.state_gradients],
+                 .state_residuals = plan.state_residuals ? resources[*plan.state_residuals] : nullptr,
                  .writes = resources[plan.writes],
-                 .write_gradients = resources[plan.write_gradients],
+                 .write_residuals = resources[plan.write_residuals],
+                 .query_norms = resources[plan.query_norms],
                  .gate_terms = resources[plan.gate_terms],
-                 .beta_terms = resources[plan.beta_terms],
                  .rate_terms = resources[plan.rate_terms],
                  .skip_terms = resources[plan.skip_terms],
                  .segment_states = resources[plan.segment_states],
@@ -220,6 +254,7 @@ void launch(const MatrixScan& /*problem*/, const ChunkPlan& plan, const Device& 
                   .strides = {params.in.sequences.length * row, row, params.in.value_size, 1},
                   .type = params.dout.type};
   }
+  if (plan.hopper) params.maps = maps_of(plan.call, plan.gate_step >= 0 ? params.out : params.dout);
   clear_spare_tokens(stream, plan.call.spare, device);
   for (int index = 0; const Step& step : plan.steps) {
     params.stages = step.stages;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,7 @@ namespace sf::cuda::matrix_scan {
 struct Call {
   bool solves = false;  // the delta rule, and not SSD
   DType dtype = DType::kBFloat16;
-  Params params{};  // without its workspace, segments and stages
+  Params params{};  // without its workspace, segments, stages and maps
   ClearParams spare{};
 };
 
@@ -31,18 +32,22 @@ struct Step {
 struct ChunkPlan : Plan {
   Call call;
   std::vector<Step> steps;
-  int gate_step = -1;  // the step that gates dout, which all later ones then read from `gated_dout`
+  bool hopper = false;  // the steps are on Hopper's path
+  int gate_step = -1;   // the step that gates dout, which all later ones then read from `gated_dout`
 
   Scratch<Scalars> scalars;
-  Scratch<StoredTile> scores, inverse, states, state_gradients, writes, write_gradients, segment_maps;
+  Scratch<StoredTile> inverse, states, state_gradients, writes, segment_maps;
+  Scratch<Residuals> write_residuals;
+  std::optional<Scratch<Residuals>> state_residuals;
+  Scratch<TokenNumbers> query_norms;
   Scratch<GateTerms> gate_terms;
-  Scratch<float> beta_terms, rate_terms, skip_terms, segment_states;
+  Scratch<float> rate_terms, skip_terms, segment_states;
   Scratch<uint16_t> gated_dout;
 };
 
-// The inputs but for the gates. q and k are (batch, length, heads, key_size), v likewise. Refuses a GPU or sizes that
+// The inputs but for the gates. q and k are (batch, length, heads, key_size), v likewise. Refuses sizes that
 // no kernel here serves.
-Inputs inputs_of(const MatrixScan& scan, const Tensor& q, const Tensor& k, const Tensor& v, const Device& device);
+Inputs inputs_of(const MatrixScan& scan, const Tensor& q, const Tensor& k, const Tensor& v);
 
 // Refuses a layout that the chunk kernels cannot read or write.
 void expect_tiles(std::initializer_list<const Tensor*> tensors);

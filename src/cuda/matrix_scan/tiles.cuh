@@ -1,11 +1,14 @@
-// The chunk kernels' square tiles, and their ways in and out of global memory.
+// The chunk kernels' square tiles, and the per-token factors that scale their rows and columns.
 #pragma once
 
+#include "cuda/matrix_scan/stored_tile.cuh"
 #include "cuda/matrix_scan/tokens.cuh"
-#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/product.cuh"
 #include "cuda/tile/store.cuh"
+
+// For a large lambda. Left to itself the compiler may call it, and then keeps what it captures in memory.
+#define SF_INLINE __attribute__((always_inline))
 
 namespace sf::cuda::matrix_scan {
 
@@ -14,13 +17,6 @@ using Tile = SharedTile<T, kChunk, kChunk>;
 using Sums = Accumulator<kChunk>;
 template <HalfWidth T>
 using Rounded = RegisterOperand<T, kChunk>;
-
-template <HalfWidth T>
-__device__ __forceinline__ Rounded<T> rounded(const Sums& sums) {
-  Rounded<T> result;
-  result.pack(sums);
-  return result;
-}
 
 // Calls visit(value, the source's element at its place, half, column), where the source is a tile's rows() or
 // columns(). It reads 16 columns at a time, to spare registers.
@@ -44,16 +40,8 @@ struct RowPair {
 
   __device__ __forceinline__ static RowPair at(const float* rows) { return {{rows[own_row(0)], rows[own_row(1)]}}; }
 
-  // Adds this thread's share of rowsum(a * b). Each is in registers, or a tile's rows() or columns().
-  __device__ __forceinline__ void add_dots(Sums a, const Sums& b) {
-    a.for_each(b, [&](float x, float y, int half, int) { of[half] = fmaf(x, y, of[half]); });
-  }
-
-  template <HalfWidth T>
-  __device__ __forceinline__ void add_dots(Sums a, auto b, float sign = 1) {
-    for_each_with<T>(a, b, [&](float x, float y, int half, int) { of[half] = fmaf(sign * x, y, of[half]); });
-  }
-
+  // Adds this thread's share of rowsum(a * b), where both are a tile's rows() or columns(). mma.sync would need a fifth
+  // of the instructions, but each would queue behind a wgmma.
   template <HalfWidth T>
   __device__ __forceinline__ void add_tile_dots(auto a, auto b) {
 #pragma unroll
@@ -62,110 +50,94 @@ struct RowPair {
       uint32_t right[4];
       a.load_block(left, 16 * ptx::warp_in_group(), step);
       b.load_block(right, 16 * ptx::warp_in_group(), step);
+      add_dots<T>(left, right);
+    }
+  }
+
+  template <HalfWidth T>
+  __device__ __forceinline__ void add_squares(const Tile<T>& tile) {
+    Rounded<T> rows;
+    rows.load(tile.rows());
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 x = ptx::unpack<T>(left[i]);
-        const float2 y = ptx::unpack<T>(right[i]);
-        of[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, of[i % 2]));
-      }
+    for (const auto& pairs : rows.pairs) add_dots<T>(pairs, pairs);
+  }
+
+  template <HalfWidth T>
+  __device__ __forceinline__ void add_dots(const uint32_t (&left)[4], const uint32_t (&right)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 x = ptx::unpack<T>(left[i]);
+      const float2 y = ptx::unpack<T>(right[i]);
+      of[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, of[i % 2]));
     }
   }
 
   // Sums over the quad, and writes.
   __device__ __forceinline__ void store_totals(float* rows) const {
-    const float totals[2] = {quad_sum(of[0]), quad_sum(of[1])};
-    const int half = ptx::lane() % 4;
-    if (half < 2) rows[own_row(half)] = half == 0 ? totals[0] : totals[1];
+    const int half = ptx::lane() % 2;
+    float total = (half == 0 ? of[0] : of[1]) + __shfl_xor_sync(kWholeWarp, half == 0 ? of[1] : of[0], 1);
+    total += __shfl_xor_sync(kWholeWarp, total, 2);
+    if (ptx::lane() % 4 < 2) rows[own_row(half)] = total;
     __syncwarp();
   }
 };
 
-// The number of a thread's column `column` in an array over the chunk. One 8-byte load serves four values.
-__device__ __forceinline__ float of_column(const float* numbers, int column) {
-  const float2 pair = reinterpret_cast<const float2*>(numbers + own_column())[column / 2];
-  return column % 2 == 0 ? pair.x : pair.y;
+// One number for each of a thread's columns.
+template <int kColumns = kChunk>
+struct ColumnNumbers {
+  float2 pairs[kColumns / 8];
+
+  __device__ __forceinline__ explicit ColumnNumbers(const float* numbers) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) pairs[i] = *reinterpret_cast<const float2*>(numbers + own_column() + 8 * i);
+  }
+
+  __device__ __forceinline__ float operator[](int column) const {
+    return column % 2 == 0 ? pairs[column / 8].x : pairs[column / 8].y;
+  }
+
+  __device__ __forceinline__ Accumulator<kColumns> times(Accumulator<kColumns> sums, float sign = 1) const {
+    sums.for_each([&](float& value, int, int column) { value *= sign * (*this)[column]; });
+    return sums;
+  }
+};
+
+// gamma and e.
+__device__ __forceinline__ float decay_from_start(const Scalars& scalars, int token) {
+  return scalars.reset[token] < 0 ? ptx::exp2(scalars.log2_decay[token]) : 0;
 }
 
-// Where the diagonal crosses a thread's two rows, in the columns that Sums::for_each counts.
+__device__ __forceinline__ float decay_to_end(const Scalars& scalars, int token) {
+  const float decay = ptx::exp2(scalars.log2_decay[kChunk - 1] - scalars.log2_decay[token]);
+  return token >= scalars.reset[kChunk - 1] ? decay : 0;
+}
+
+// Where the diagonal crosses a thread's two rows, in the columns that Accumulator::for_each counts.
 struct Diagonal {
   int upper;
 
-  __device__ __forceinline__ Diagonal() {
+  __device__ __forceinline__ explicit Diagonal(int first_column) {
     const int thread = static_cast<int>(ptx::fresh_thread_index() % kWarpgroupThreads);
-    upper = thread / 32 * 16 + thread % 32 / 4 - thread % 4 * 2;
+    upper = thread / 32 * 16 + thread % 32 / 4 - thread % 4 * 2 - first_column;
   }
 
   __device__ __forceinline__ int operator[](int half) const { return upper + 8 * half; }
 };
 
-// G[i][j] * key_norm[j] for j <= i: how much of token j's write is left at token i.
-__device__ __forceinline__ Sums decays_between(const Scalars& scalars) {
+// Some columns of G: how much of token j's write is left at token i.
+template <int kColumns>
+__device__ __forceinline__ Accumulator<kColumns> decays_between(const Scalars& scalars, int first_column) {
   const RowPair here = RowPair::at(scalars.log2_decay);
-  const int first[2] = {scalars.reset[own_row(0)] - own_column(), scalars.reset[own_row(1)] - own_column()};
-  const Diagonal last;
-  Sums result;
+  const ColumnNumbers<kColumns> there(scalars.log2_decay + first_column);
+  const int origin = first_column + own_column();
+  const int first[2] = {scalars.reset[own_row(0)] - origin, scalars.reset[own_row(1)] - origin};
+  const Diagonal last(first_column);
+  Accumulator<kColumns> result;
   result.for_each([&](float& value, int half, int column) {
-    const float decay = ptx::exp2(here.of[half] - of_column(scalars.log2_decay, column));
-    const float left = decay * of_column(scalars.key_norm, column);
-    value = column >= first[half] && column <= last[half] ? left : 0;
+    const float decay = ptx::exp2(here.of[half] - there[column]);
+    value = column >= first[half] && column <= last[half] ? decay : 0;
   });
   return result;
-}
-
-// kThreads threads start copies together; `thread` counts among them.
-template <int kThreads>
-struct Copier {
-  int thread;
-
-  // A panel of a (batch, length, heads, size) tensor, with zeros past the chunk's tokens and past `size`.
-  template <HalfWidth T>
-  __device__ __forceinline__ void panel(Tile<T>& tile, const Operand<4>& tensor, const Place& place, int head,
-                                        int index, int size) const {
-    constexpr int kRows = kThreads / 8;
-    const int column = thread % 8 * 8;
-    const int row = thread / 8;
-    const int rows = index * kChunk + column < size ? place.tokens - row : 0;
-    const T* source = address_of<const T>(tensor, place.batch, place.first + row, head) + index * kChunk + column;
-    char* target = &tile.template at<char>(row, column);
-#pragma unroll
-    for (int i = 0; i < kChunk; i += kRows) {
-      ptx::copy_async<16>(target + i * kPanelRowBytes, source, i < rows);
-      source += kRows * tensor.strides[1];
-    }
-  }
-
-  template <HalfWidth T>
-  __device__ __forceinline__ void stored(Tile<T>& tile, const StoredTile& source) const {
-#pragma unroll
-    for (int i = 0; i < kChunk / 8; i += kThreads / kChunk) {
-      const int group = i + thread / kChunk;
-      ptx::copy_async<16>(&tile.template at<char>(thread % kChunk, 8 * group), source.pairs[group][thread % kChunk],
-                          true);
-    }
-  }
-
-  template <class Struct>
-    requires(sizeof(Struct) <= 16 * kThreads)
-  __device__ __forceinline__ void whole(Struct& target, const Struct& source) const {
-    if (thread >= sizeof(Struct) / 16) return;
-    ptx::copy_async<16>(reinterpret_cast<uint4*>(&target) + thread, reinterpret_cast<const uint4*>(&source) + thread,
-                        true);
-  }
-};
-
-template <HalfWidth T>
-__device__ __forceinline__ void store(StoredTile& target, const Rounded<T>& tile) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) target.pairs[i / 2][own_row(i % 2)][ptx::lane() % 4] = tile.pairs[i / 4][i % 4];
-}
-
-template <HalfWidth T>
-__device__ __forceinline__ void store_transposed(StoredTile& target, const Rounded<T>& tile) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    target.pairs[2 * ptx::warp_in_group() + i % 2][8 * (i / 2) + ptx::lane() / 4][ptx::lane() % 4] =
-        ptx::transpose(tile.pairs[i / 4][i % 4]);
-  }
 }
 
 }  // namespace sf::cuda::matrix_scan

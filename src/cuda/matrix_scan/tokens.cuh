@@ -90,15 +90,54 @@ __device__ __forceinline__ Place place_of_slot(const Sequences& all, uint32_t sl
   return sequence.chunk(slot - sequence.first_slot);
 }
 
+// One element of any float dtype, on its way in. Nothing waits for the load until get() is called, so that many can be
+// under way at once.
+class Incoming {
+ public:
+  template <int kRank, class... Index>
+  __device__ __forceinline__ explicit Incoming(const Operand<kRank>& tensor, Index... index) {
+    const int more_halves = tensor.type == FloatType::kFloat32 ? 1 : 0;
+    const uint16_t* halves = static_cast<const uint16_t*>(tensor.data) + (offset_of(tensor, index...) << more_halves);
+    if (tensor.data != nullptr) {
+      low_ = halves[0];
+      high_ = halves[more_halves];
+    }
+  }
+
+  template <int kRank>
+  __device__ __forceinline__ float get(const Operand<kRank>& tensor, float absent) const {
+    const float wide = __uint_as_float(high_ << 16 | (tensor.type == FloatType::kFloat32 ? low_ : 0));
+    const float half = ptx::to_float(Float16{static_cast<uint16_t>(low_)});
+    return tensor.data == nullptr ? absent : tensor.type == FloatType::kFloat16 ? half : wide;
+  }
+
+ private:
+  uint32_t low_ = 0;
+  uint32_t high_ = 0;
+};
+
+struct GateInputs {
+  Incoming g, bias, beta, rate;
+
+  __device__ __forceinline__ GateInputs(const Gates& gates, int64_t batch, int64_t token, int head)
+      : g(gates.g, batch, token, head),
+        bias(gates.bias, head),
+        beta(gates.beta, batch, token, head),
+        rate(gates.rate, head) {}
+};
+
 struct Gate {
   float rate, step, beta;
   float step_slope;  // d step / d g
   float beta_slope;  // d beta / d its input
 
-  __device__ __forceinline__ Gate(const Gates& gates, int64_t batch, int64_t token, int head) {
-    const float raw = read(gates.g, 0, batch, token, head) + read(gates.bias, 0, head);
-    const float raw_beta = read(gates.beta, 1, batch, token, head);
-    rate = read(gates.rate, 1, head);
+  __device__ __forceinline__ Gate(const Gates& gates, int64_t batch, int64_t token, int head)
+      : Gate(gates, GateInputs(gates, batch, token, head)) {}
+
+  __device__ __forceinline__ Gate(const Gates& gates, const GateInputs& inputs) {
+    const float raw = inputs.g.get(gates.g, 0) + inputs.bias.get(gates.bias, 0);
+    const float raw_beta = inputs.beta.get(gates.beta, 1);
+    rate = inputs.rate.get(gates.rate, 1);
     if (gates.rate_is_log) rate = -ptx::exp2(rate * kLog2E);
     const float free = gates.softplus ? softplus(raw) : raw;
     step = free < gates.least ? gates.least : free > gates.most ? gates.most : free;
@@ -109,6 +148,18 @@ struct Gate {
   }
 
   __device__ __forceinline__ float log2_decay() const { return rate * step * kLog2E; }
+};
+
+// Those of the two neighbouring tokens that a lane has when a warp takes a chunk. Tokens past the end repeat the last.
+struct LaneGates {
+  GateInputs of[2];
+
+  __device__ __forceinline__ LaneGates(const Gates& gates, const Place& place, int head)
+      : of{{gates, place.batch, token(place, 0), head}, {gates, place.batch, token(place, 1), head}} {}
+
+  static __device__ __forceinline__ int64_t token(const Place& place, int which) {
+    return place.first + min(static_cast<int>(threadIdx.x % 32) * 2 + which, place.tokens - 1);
+  }
 };
 
 // combine() over the lanes up to this one.

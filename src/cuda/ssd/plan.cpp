@@ -6,8 +6,8 @@ namespace {
 // SSD's states have the values first.
 Operand<4> state_operand(const Tensor& state) { return operand<4>(state.transposed(2, 3)); }
 
-matrix_scan::Call call_of(const Ssd& p, const Device& device) {
-  matrix_scan::Inputs in = matrix_scan::inputs_of(p, p.C, p.B, p.x, device);
+matrix_scan::Call call_of(const Ssd& p) {
+  matrix_scan::Inputs in = matrix_scan::inputs_of(p, p.C, p.B, p.x);
   in.gates = {.g = operand<3>(p.dt),
               .seq_idx = operand<3>(p.seq_idx),
               .rate = operand<1>(p.A),
@@ -27,7 +27,7 @@ matrix_scan::Call call_of(const Ssd& p, const Device& device) {
 }  // namespace
 
 plain_scan::ScanPlan plan(const SsdForward& p, const Device& device) {
-  matrix_scan::Call call = call_of(p, device);
+  matrix_scan::Call call = call_of(p);
   call.params.out = operand<4>(p.out);
   call.params.final_state = state_operand(p.final_state);
   call.spare = matrix_scan::spare_tokens_of(call.params.in.sequences, {&p.out});
@@ -37,7 +37,7 @@ plain_scan::ScanPlan plan(const SsdForward& p, const Device& device) {
 }
 
 plain_scan::ScanPlan plan(const SsdBackward& p, const Device& device) {
-  matrix_scan::Call call = call_of(p, device);
+  matrix_scan::Call call = call_of(p);
   matrix_scan::Params& params = call.params;
   params.dout = operand<4>(p.dout);
   params.dfinal_state = state_operand(p.dfinal_state);

@@ -1,0 +1,267 @@
+// How the rest of a block serves the warpgroup that carries the state, "the chain". The copiers load each chunk into a
+// ring of stages and take the results away; they meet the chain between chunks. The scorers form
+// P = Q K^T * G * beta, which needs no state; they meet the chain where it needs P. Hopper's path has a warpgroup for
+// each duty, and its scorers work a chunk ahead. The portable path cannot move registers from one warpgroup to another,
+// so it has one for both.
+#pragma once
+
+#include <concepts>
+
+#include "cuda/matrix_scan/copies.cuh"
+#include "cuda/matrix_scan/precision.cuh"
+
+namespace sf::cuda::matrix_scan {
+
+inline constexpr int kSweepThreads = sweep_threads(kHopperPath);
+using Loader = Copier<kGroupThreads, 1>;
+
+template <bool kCopiesHere, bool kScoresHere>
+struct Duties {
+  static constexpr bool kCopies = kCopiesHere;
+  static constexpr bool kScores = kScoresHere;
+};
+
+// Calls chain() in the first warpgroup, and serve(its Duties) in each other.
+template <class Chain, class Serve>
+__device__ __forceinline__ void take_roles(const Chain& chain, const Serve& serve) {
+  const int group = ptx::warpgroup();
+  if (group == 0) {
+    if constexpr (kHopperPath) ptx::grow_registers<256>();
+    chain();
+  } else if constexpr (!kHopperPath) {
+    serve(Duties<true, true>{});
+  } else if (group == 1) {
+    serve(Duties<false, true>{});
+  } else {
+    ptx::shrink_registers<80>();
+    serve(Duties<true, false>{});
+  }
+}
+
+// result = or += left * right, by whether this is the first panel of keys.
+__device__ __forceinline__ void start_panel_product(Sums& result, auto&& left, auto right, int panel) {
+  if (panel == 0) {
+    start_product(result, left, right);
+  } else {
+    start_adding_product(result, left, right);
+  }
+}
+
+template <HalfWidth T, int kPanels, bool kSolves, bool kBackward>
+class Ring {
+ public:
+  // Stages lie sweep_stage_bytes() apart, so the last tiles exist only where they are used.
+  struct Stage {
+    Scalars scalars;
+    float query_in[kChunk];  // gamma * query_norm
+    ptx::Barrier landed, untrimmed;
+    Tile<T> k[kPanels], q[kPanels];
+    Tile<T> values;  // v or dout, and then the results
+    union {
+      PlainTile<T> inverse[2];
+      Tile<T> x;
+    };
+  };
+  static_assert(sizeof(Stage) == sweep_stage_bytes(kPanels, true, kBackward, true));
+
+  // What the chain has of a chunk.
+  struct Item {
+    Stage& stage;
+    const PlainTile<T>* scores;  // high, low
+    const StoredTile* inverse;   // in the workspace
+
+    // sums = sums T^T, or with kTransposed sums T. The portable path has no room for T's low part.
+    template <bool kTransposed, bool kSplit>
+    __device__ __forceinline__ void start_solving(Sums& sums) const {
+      const auto low = [&] {
+        if constexpr (kHopperPath) {
+          return stage.inverse[1].template operand<kTransposed>();
+        } else {
+          return SharedOperand<T, StoredInGlobal, kChunk, kChunk, kTransposed>{inverse + 1};
+        }
+      };
+      Parts<T, kSplit>(sums).template start<false>(sums, stage.inverse[0].template operand<kTransposed>(), low());
+    }
+
+    __device__ __forceinline__ Precision precision() const {
+      return static_cast<Precision>(ptx::uniform(static_cast<int>(stage.scalars.precision)));
+    }
+
+    // Leaves a tile of values by tokens for the copiers. A warp writes over columns that it alone has read.
+    __device__ __forceinline__ void hand_over(const Sums& results) const {
+      __syncwarp();
+      cuda::store_transposed(stage.values, 0, rounded<T>(results));
+    }
+  };
+
+  // The whole block calls this.
+  __device__ __forceinline__ explicit Ring(int stages) : stages_(stages) {
+    if constexpr (kHopperPath) {
+      if (threadIdx.x < stages) {
+        stage(static_cast<int>(threadIdx.x)).landed.init(1);
+        stage(static_cast<int>(threadIdx.x)).untrimmed.init(1);
+      }
+      ptx::publish_barriers();
+    }
+  }
+
+  // The chain gives up an item for the next...
+  __device__ __forceinline__ Item next(const StoredTile* inverse = nullptr) {
+    const Item item{stage(index_), scores(), inverse};
+    meet();
+    if constexpr (kHopperPath) {
+      item.stage.landed.wait(parity_);
+    } else if (stages_ == 1) {
+      meet();
+    }
+    advance();
+    return item;
+  }
+
+  // ...calls this before it reads the item's scores or query_in, and for every item if there are scorers...
+  __device__ __forceinline__ void wait_for_scores() const { ptx::named_wait(kScoresBarrier, kPairThreads); }
+
+  // ...and gives up the last. On the portable path it stays until the copiers have read that one's results.
+  __device__ __forceinline__ void close() const {
+    meet();
+    if constexpr (!kHopperPath) meet();
+  }
+
+  // For each item in turn the copiers call load(stage, item) and, when that has landed, the scorers call
+  // ready(stage, item), unless it is nullptr. Once the chain has given an item up, take(stage, item) copies out what it
+  // wants and returns the rest of its work, which the copiers do after they have started the stage's next loads.
+  template <class Duties, class Load, class Ready, class Take>
+  __device__ __forceinline__ void serve(Duties, int items, const Load& load, const Ready& ready, const Take& take) {
+    constexpr bool kScores = Duties::kScores && !std::same_as<Ready, decltype(nullptr)>;
+    if constexpr (Duties::kCopies) {
+      int target = 0;
+#pragma unroll 1
+      for (int item = 1 - stages_; item <= items; ++item) {
+        if constexpr (!kHopperPath) ptx::wait_for_copies();
+        if (item >= 0) meet();
+        Stage& free = stage(target);
+        target = target + 1 == stages_ ? 0 : target + 1;
+        const auto rest = take(free, item - 1);
+        if (const int coming = item + stages_ - 1; coming < items) load(free, coming);
+        rest();
+        if (kHopperPath || item < 0 || item == items) continue;
+        if (stages_ == 1) {
+          ptx::wait_for_copies();
+          meet();
+        }
+        if constexpr (kScores) {
+          ready(stage(index_), item);
+          wait_for_scores();
+          advance();
+        }
+      }
+      if constexpr (!kHopperPath) meet();
+    } else if constexpr (kScores) {
+#pragma unroll 1
+      for (int item = 0; item < items; ++item) {
+        stage(index_).landed.wait(parity_);
+        ready(stage(index_), item);
+        wait_for_scores();
+        advance();
+      }
+    }
+  }
+
+  // For take(): moves the results that lie inside `tensor` there, through finish(token, column, eight elements).
+  template <class Finish>
+  static __device__ __forceinline__ auto take_results(Stage& stage, const Operand<4>& tensor, const Place& place,
+                                                      int head, int panel, int value_size, const Finish& finish) {
+    constexpr int kRows = kGroupThreads / 8;
+    const int row = static_cast<int>(threadIdx.x % kGroupThreads / 8);
+    const int within = static_cast<int>(threadIdx.x % 8 * 8);
+    struct {
+      uint4 of[kChunk / kRows];
+    } rows;
+    if (place.tokens > 0) {
+#pragma unroll
+      for (int i = 0; i < kChunk / kRows; ++i) rows.of[i] = stage.values.template at<uint4>(row + kRows * i, within);
+      Loader::meet();
+    }
+    return [=, &tensor] {
+      const int column = panel * kChunk + within;
+      const int left = column < value_size ? place.tokens - row : 0;
+      T* target = address_of<T>(tensor, place.batch, row, head) + column + place.first * tensor.strides[1];
+#pragma unroll
+      for (int i = 0; i < kChunk; i += kRows, target += kRows * tensor.strides[1]) {
+        if (i < left) *reinterpret_cast<uint4*>(target) = finish(place.first + row + i, column, rows.of[i / kRows]);
+      }
+      __syncwarp();
+    };
+  }
+
+  // For ready(): forms the scores and query_in. Returns the queries' norms.
+  __device__ __forceinline__ RowPair score(Stage& stage, const Inputs& in) const {
+    const Scalars& scalars = stage.scalars;
+    const bool splits = kSolves && scalars.precision != Precision::kPlain;
+    Sums dots;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      start_panel_product(dots, stage.q[panel].rows(), stage.k[panel].rows(), panel);
+    }
+    RowPair norms{{1, 1}};
+    if constexpr (kSolves) {
+      RowPair squares;
+#pragma unroll
+      for (const Tile<T>& q : stage.q) squares.add_squares(q);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float square = quad_sum(squares.of[half]);
+        norms.of[half] = in.scale * (in.normalize ? rsqrtf(square + kNormEpsilon) : 1);
+      }
+    }
+    Sums sums = decays_between<kChunk>(scalars, 0);
+    const ColumnNumbers beta(scalars.beta);
+    const ColumnNumbers key_norm(scalars.key_norm);
+    sums.for_each([&](float& value, int half, int column) {
+      value *= kSolves ? beta[column] * key_norm[column] * norms.of[half] : beta[column];
+    });
+    const int own_half = ptx::lane() % 2;
+    const float query_in = decay_from_start(scalars, own_row(own_half)) * (own_half == 0 ? norms.of[0] : norms.of[1]);
+    sums.pin();
+    finish<0>(dots);
+
+    sums.for_each(dots, [](float& value, float dot, int, int) { value *= dot; });
+    store(scores()[0], rounded<T>(sums));
+    if (splits) store(scores()[1], rounded<T>(residual<T>(sums)));
+    if (ptx::lane() % 4 < 2) stage.query_in[own_row(own_half)] = query_in;
+    __syncwarp();
+    fence_for_products();
+    return norms;
+  }
+
+ private:
+  static constexpr int kStageBytes = sweep_stage_bytes(kPanels, kSolves, kBackward, kHopperPath);
+
+  static constexpr int kScoresBarrier = 2;
+  static constexpr int kPairThreads = 2 * kGroupThreads;
+
+  static __device__ __forceinline__ void meet() { ptx::named_wait(3, kPairThreads); }
+
+  __device__ __forceinline__ Stage& stage(int index) const {
+    return *reinterpret_cast<Stage*>(&shared_memory<char>() + index * kStageBytes);
+  }
+
+  __device__ __forceinline__ PlainTile<T>* scores() const {
+    return reinterpret_cast<PlainTile<T>*>(&stage(stages_)) + (kSolves ? 2 : 1) * buffer_;
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (++index_ == stages_) {
+      index_ = 0;
+      parity_ ^= 1;
+    }
+    buffer_ ^= kHopperPath ? 1 : 0;
+  }
+
+  int stages_;
+  int index_ = 0;  // of the stage, its barrier's phase and the buffer of scores that come next
+  uint32_t parity_ = 0;
+  int buffer_ = 0;
+};
+
+}  // namespace sf::cuda::matrix_scan
