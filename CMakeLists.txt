@@ -59,6 +59,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
                                       LINKER:--no-undefined LINKER:-z,nodelete)
 endif()
 
+include(cmake/Ascend.cmake)
 include(cmake/Install.cmake)
 if(SEQFUSE_PYTHON)
   add_subdirectory(python/bindings)
