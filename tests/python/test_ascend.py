@@ -223,7 +223,8 @@ def test_fla_says_where_it_runs(monkeypatch, backend, hip, expected):
     monkeypatch.setitem(sys.modules, "torch_npu", types.ModuleType("torch_npu"))
     monkeypatch.setattr(torch.version, "hip", hip)
     for name in "npu", "cuda", "xpu", "mps":
-        monkeypatch.setattr(torch, name, types.SimpleNamespace(is_available=lambda n=name: n == backend), raising=False)
+        module = types.SimpleNamespace(is_available=lambda name=name: name == backend)
+        monkeypatch.setattr(torch.backends if name == "mps" else torch, name, module, raising=False)
     try:
         utils = importlib.reload(importlib.import_module("seqfuse.compat.fla.utils"))
         assert (utils.device, utils.device_platform, utils.IS_NPU) == expected

@@ -154,14 +154,29 @@ def test_errors_are_those_of_the_cpu(name, draw, changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "values"), [("cache_lengths", [5, 0, 38]), ("cache_rows", [0, 1, 9]), ("offsets", [0, 0, 99])]
+    ("name", "values"),
+    [
+        ("cache_lengths", [5, 0, 38]),
+        ("cache_rows", [0, 1, 9]),
+        ("cache_rows", [1, 0, 1]),
+        ("offsets", [0, 0, 99]),
+        ("page_table", [[0], [99], [1]]),
+    ],
 )
 def test_a_refused_append_writes_nothing(name, values):
-    inputs = step_inputs("cpu", slots="rows") | {name: torch.tensor(values)}
+    inputs = step_inputs("cpu", slots=40 if name == "page_table" else "rows") | {name: torch.tensor(values)}
     before = inputs["k_cache"].clone()
-    with through_forms(), pytest.raises(ValueError, match=f"^{name}: got"):
+    with pytest.raises(ValueError) as expected:
         seqfuse.attention_with_cache(**inputs)
+    with through_forms(), pytest.raises(ValueError) as actual:
+        seqfuse.attention_with_cache(**inputs)
+    assert str(actual.value) == str(expected.value)
     assert_same_bits(inputs["k_cache"], before)
+
+
+def test_vmap_is_refused():
+    with through_forms(), pytest.raises(ValueError, match="^x: got a tensor without storage"):
+        torch.vmap(seqfuse.rms_norm)(randn(2, 3, 8))
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)

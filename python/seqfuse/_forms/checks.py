@@ -50,12 +50,12 @@ def boundaries(name: str, tensor: Tensor, tokens: int) -> list[int]:
     return values
 
 
-def slots(tensor: Tensor, count: int) -> list[int]:
+def slots(name: str, tensor: Tensor, count: int) -> list[int]:
     values: list[int] = tensor.tolist()
     if (last := max(values, default=-1)) >= count:
-        raise ValueError(f"state_indices: got slot {last}, expected one under {count}, or a negative one for padding")
+        raise ValueError(f"{name}: got slot {last}, expected one under {count}, or a negative one for padding")
     if twice := [slot for slot, times in collections.Counter(values).items() if slot >= 0 and times > 1]:
-        raise ValueError(f"state_indices: got slot {min(twice)} twice, expected each at most once")
+        raise ValueError(f"{name}: got slot {min(twice)} twice, expected each at most once")
     return values
 
 
@@ -112,9 +112,13 @@ class _Outlines(Framework):
             FRAMEWORK.check(array, name)
             if array.device != self._device:
                 raise ValueError(f"{name}: got device {array.device}, expected {self._device} like the others")
+        try:
+            address = array.data_ptr() or id(array)  # compared, to find outputs that are inputs too, but never read
+        except RuntimeError:  # inside torch.vmap
+            raise ValueError(f"{name}: got a tensor without storage, expected an ordinary one") from None
         sizes = ctypes.c_int64 * array.ndim
         described = _DLTensor(
-            data=array.data_ptr() or id(array),  # compared, to find outputs that are inputs too, but never read
+            data=address,
             device_type=_CPU,
             ndim=array.ndim,
             code=_CODES.get(str(array.dtype).removeprefix("torch.").rstrip("0123456789"), _OPAQUE),

@@ -10,7 +10,8 @@ def is_available(device: str) -> bool:
     if device == "npu":
         with contextlib.suppress(ImportError):  # it is not installed, or CANN's libraries are not
             importlib.import_module("torch_npu")  # which is what defines torch.npu
-    return hasattr(torch, device) and getattr(torch, device).is_available()
+    module = torch.backends.mps if device == "mps" else getattr(torch, device, None)  # torch.mps cannot say in 2.4
+    return module is not None and bool(module.is_available())
 
 
 def best_device() -> str:

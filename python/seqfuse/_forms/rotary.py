@@ -12,43 +12,19 @@ from seqfuse.reference.rotary import turn
 
 def rotary(call: Fields) -> None:
     tokens = _Tokens(call.x, "cu_seqlens", call.cu_seqlens)
-    positions = tokens.steps + (call.offset or 0) + (0 if call.offsets is None else tokens.of_each(call.offsets))
-    _expect_under("offsets", positions, len(call.cos), "position", "in cos and sin")
-    _turn(call, call.x, positions, call.out, call.inverse)
+    _turn(call, call.x, tokens.positions("x", call.cos, call.offsets, call.offset or 0), call.out, call.inverse)
 
 
 def cache_append(call: Fields) -> None:
-    tokens, (items, capacity) = _Tokens(call.k, "cu_seqlens", call.cu_seqlens), call.k_cache.shape[:2]
-    pages = 1 if call.page_table is None else call.page_table.shape[1]
-    for position, (used, new) in enumerate(zip(call.cache_lengths.tolist(), tokens.counts.tolist(), strict=True)):
-        checks.between("cache_lengths", used, position, 0, pages * capacity - new)
-    rows, places = tokens.of_each(call.cache_lengths) + tokens.steps, tokens.sequences
-    if call.page_table is not None:
-        places, rows = call.page_table.cpu().long()[places, rows // capacity], rows % capacity
-    elif call.cache_rows is not None:
-        places = tokens.of_each(call.cache_rows)
-    _expect_under("cache_rows" if call.page_table is None else "page_table", places, items, "item", "in the caches")
-
-    k, offsets = call.k, call.cache_lengths if call.offsets is None else call.offsets
-    of_keys = of_queries = tokens.of_each(offsets) + tokens.steps
+    tokens, k = _Tokens(call.k, "cu_seqlens", call.cu_seqlens), call.k
+    items, rows = (each.to(k.device) for each in _places(call, tokens))
+    offsets = call.cache_lengths if call.offsets is None else call.offsets
+    if call.cos is not None:
+        _turn(call, call.k, tokens.positions("k", call.cos, offsets), k := torch.empty_like(k), False)
     if call.q_out is not None:
         queries = _Tokens(call.q, "cu_seqlens_q", call.cu_seqlens_q)
-        of_queries = queries.of_each(offsets) + (0 if call.queries_stay else queries.steps)
-    if call.cos is not None:
-        for positions in of_keys, of_queries:
-            _expect_under(
-                "cache_lengths" if call.offsets is None else "offsets",
-                positions,
-                len(call.cos),
-                "position",
-                "in cos and sin",
-            )
-        _turn(call, call.k, of_keys, k := torch.empty_like(k), False)
-    if call.q_out is not None:
-        _turn(call, call.q, of_queries, call.q_out, False)
-
-    where = places.to(k.device), rows.to(k.device)
-    call.k_cache[where], call.v_cache[where] = k[:, : rows.shape[1]], call.v[:, : rows.shape[1]]
+        _turn(call, call.q, queries.positions("q", call.cos, offsets, stay=call.queries_stay), call.q_out, False)
+    call.k_cache[items, rows], call.v_cache[items, rows] = k[:, : rows.shape[1]], call.v[:, : rows.shape[1]]
     if call.new_lengths is not None:
         call.new_lengths.copy_(call.cache_lengths + tokens.counts.to(k.device))
 
@@ -70,10 +46,40 @@ class _Tokens:
     def of_each(self, by_sequence: Tensor) -> Tensor:
         return by_sequence.cpu().long()[self.sequences]
 
+    def positions(self, name: str, cos: Any, offsets: Any, offset: int = 0, stay: bool = False) -> Tensor:
+        positions = self.steps * (not stay) + offset + (0 if offsets is None else self.of_each(offsets))
+        if cos is not None and len(stray := self.sequences[(positions < 0) | (positions >= len(cos))]):
+            own = positions[self.sequences == stray[0]].tolist()
+            raise ValueError(
+                f"cos: got {len(cos)} positions, expected {own[0]} to {own[-1]} among them for sequence "
+                f"{int(stray[0])} of {name}"
+            )
+        return positions
 
-def _expect_under(name: str, values: Tensor, count: int, what: str, where: str) -> None:
-    if len(stray := values[(values < 0) | (values >= count)]):
-        raise ValueError(f"{name}: got a token at {what} {int(stray[0])}, expected one of the {count} {where}")
+
+def _places(call: Fields, tokens: _Tokens) -> tuple[Tensor, Tensor]:
+    """The item of the caches that each new token goes to, and its row in that."""
+    items, size = call.k_cache.shape[:2]
+    capacity = size if call.page_table is None else size * call.page_table.shape[1]
+    for sequence, (used, new) in enumerate(zip(call.cache_lengths.tolist(), tokens.counts.tolist(), strict=True)):
+        if not 0 <= used <= capacity - new:
+            raise ValueError(
+                f"cache_lengths: got {used} at position {sequence}, expected one that leaves room for {new} more in a "
+                f"capacity of {capacity}"
+            )
+    rows = tokens.of_each(call.cache_lengths) + tokens.steps
+    if call.cache_rows is not None:
+        for sequence, item in enumerate(call.cache_rows.tolist()):
+            checks.between("cache_rows", item, sequence, 0, items - 1)
+        checks.slots("cache_rows", call.cache_rows, items)
+        return tokens.of_each(call.cache_rows), rows
+    if call.page_table is None:
+        return tokens.sequences, rows
+    pages = call.page_table.cpu().long()[tokens.sequences, rows // size]
+    if (stray := (pages < 0) | (pages >= items)).any():
+        page, sequence, index = (int(each[stray][0]) for each in (pages, tokens.sequences, rows // size))
+        raise ValueError(f"page_table: got {page} at ({sequence}, {index}), expected 0 to {items - 1}")
+    return pages, rows % size
 
 
 def _turn(call: Fields, x: Tensor, positions: Tensor, out: Tensor, inverse: Any) -> None:

@@ -143,7 +143,7 @@ class Slots:
 
     def __init__(self, state: Tensor, indices: Tensor | None) -> None:
         self.state, self.indices = state, indices
-        self.rows = [] if indices is None else checks.slots(indices, len(state))
+        self.rows = [] if indices is None else checks.slots("state_indices", indices, len(state))
         self.padding = [sequence for sequence, row in enumerate(self.rows) if row < 0]
 
     def read(self) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack, is_grad_enabled
+from torch.amp.autocast_mode import is_autocast_available
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -28,6 +29,14 @@ def _any_tensor_requires_grad(*arrays: Array) -> bool:
 
 
 _any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_tensor_requires_grad)  # torch 2.4 lacks it
+
+
+def _is_autocast_enabled_on_a_mac() -> bool:
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # "any" leaves MPS out
+
+
+_mps_autocasts = torch.backends.mps.is_built() and is_autocast_available("mps")
+_is_any_autocast_enabled = _is_autocast_enabled_on_a_mac if _mps_autocasts else torch._C._is_any_autocast_enabled
 
 # Inductor's allocator, which parses no arguments and enters no dispatcher: it takes under half of new_empty's time.
 _empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
@@ -107,7 +116,7 @@ class Torch(Framework):
             torch.autograd.graph.increment_version(array)
 
     def autocast(self, *arrays: Array) -> tuple[Array, ...]:
-        if is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+        if is_dynamo_compiling() or _is_any_autocast_enabled():
             return tuple([_autocast(array) for array in arrays])
         return arrays
 
@@ -143,7 +152,8 @@ def _autocast(array: Array) -> Array:
     if not isinstance(array, Tensor) or not array.is_floating_point() or array.dtype is torch.float64:
         return array
     device = "cuda" if array.is_cuda else "cpu" if array.is_cpu or array.is_meta else array.device.type
-    return array.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else array
+    is_on = (device in ("cuda", "cpu") or is_autocast_available(device)) and torch.is_autocast_enabled(device)
+    return array.to(torch.get_autocast_dtype(device)) if is_on else array
 
 
 class _Dispatched(Torch):
