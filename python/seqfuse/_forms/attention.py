@@ -68,7 +68,7 @@ class _Band:
         return tensor[self.run.items, self.rows].transpose(1, 2).float().contiguous()
 
     def of_keys(self, tensor: Tensor, j: slice) -> Tensor:
-        return self.run.of_keys(tensor, _moved(j, self.run.keys.start)).transpose(1, 2).float()
+        return self.run.of_keys(tensor, _moved(j, self.run.keys.start)).transpose(1, 2).float().contiguous()
 
     def of_scores(self, tensor: Tensor, j: slice) -> Tensor:
         """A view of a mask, a bias or its gradient."""
