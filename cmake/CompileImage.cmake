@@ -1,5 +1,5 @@
 # Run with -P: compiles SOURCE to STEM.fatbin, checks ptxas's report (STEM.log) and writes the fatbin as the array
-# SYMBOL in STEM.cpp.
+# SYMBOL in STEM.cpp. With STRICT a fault in the report is an error; another nvcc may find some that CI's does not.
 execute_process(
   COMMAND ${NVCC} ${FLAGS} -fatbin -Xfatbin=-compress-all -Xptxas=-v -Werror=all-warnings
           -MD -MF ${STEM}.d -MT ${STEM}.cpp ${SOURCE} -o ${STEM}.fatbin
@@ -22,7 +22,11 @@ endforeach()
 if(faults)
   list(JOIN faults "\n" faults)
   message(NOTICE "${faults}")
-  message(FATAL_ERROR "${SOURCE} spills registers or serialises wgmma; the whole report is ${STEM}.log")
+  set(level WARNING)
+  if(STRICT)
+    set(level FATAL_ERROR)
+  endif()
+  message(${level} "${SOURCE} spills registers or serialises wgmma; the whole report is ${STEM}.log")
 endif()
 
 # As little-endian 64-bit words, which gives the alignment that the driver wants and compiles quickly.

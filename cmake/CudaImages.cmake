@@ -1,7 +1,7 @@
 # Compiles device-only .cu files to fatbins and embeds them. nvcc never links anything, so CMake's CUDA language and
 # the CUDA runtime stay out of the build.
 set(SEQFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (when nvcc is found)")
-set(SEQFUSE_CUDA_ARCHS 80 90 CACHE STRING "Architectures of the portable kernels; the first also gets PTX")
+set(SEQFUSE_CUDA_ARCHS 80 90 CACHE STRING "Architectures of the portable kernels, from 80 on")
 option(SEQFUSE_CUDA_DEBUG "Add line numbers, and trap on a barrier that is never released" OFF)
 
 if(SEQFUSE_CUDA)
@@ -18,17 +18,22 @@ elseif(SEQFUSE_CUDA)
   message(FATAL_ERROR "seqfuse: SEQFUSE_CUDA is on, but nvcc was not found")
 endif()
 
-# A file named *_sm90.cu is built for Hopper alone; any other for SEQFUSE_CUDA_ARCHS.
+# A file named *_sm90.cu is built for Hopper alone; any other for SEQFUSE_CUDA_ARCHS, and as PTX for later cards.
+# The source has just two forms, before Hopper and from it on, so the front end runs at most twice. The PTX must be the
+# second: the host lets kernels overlap on such cards, and only that form waits for the kernel before it.
 function(seqfuse_nvcc_flags source result)
   set(flags -std=c++20 --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR}/src)
   if(source MATCHES "_sm90\\.cu$")
     list(APPEND flags -gencode=arch=compute_90a,code=sm_90a)
   else()
     foreach(arch IN LISTS SEQFUSE_CUDA_ARCHS)
-      list(APPEND flags -gencode=arch=compute_${arch},code=sm_${arch})
+      if(arch LESS 90)
+        list(APPEND flags -gencode=arch=compute_80,code=sm_${arch})
+      else()
+        list(APPEND flags -gencode=arch=compute_90,code=sm_${arch})
+      endif()
     endforeach()
-    list(GET SEQFUSE_CUDA_ARCHS 0 oldest)
-    list(APPEND flags -gencode=arch=compute_${oldest},code=compute_${oldest})
+    list(APPEND flags -gencode=arch=compute_90,code=compute_90)
   endif()
   if(SEQFUSE_CUDA_DEBUG)
     list(APPEND flags -lineinfo -DSF_BARRIER_TIMEOUT)
@@ -54,7 +59,7 @@ function(seqfuse_add_images target root)
     add_custom_command(
       OUTPUT ${folder}/${symbol}.cpp
       COMMAND ${CMAKE_COMMAND} -DNVCC=${SEQFUSE_NVCC} "-DFLAGS=${flags}" -DSOURCE=${root}/${source}
-              -DSTEM=${folder}/${symbol} -DSYMBOL=${symbol} -P ${script}
+              -DSTEM=${folder}/${symbol} -DSYMBOL=${symbol} -DSTRICT=${SEQFUSE_WERROR} -P ${script}
       DEPENDS ${root}/${source} ${script}
       DEPFILE ${folder}/${symbol}.d
       COMMENT "Compiling GPU kernels ${source}"

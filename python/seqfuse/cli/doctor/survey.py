@@ -237,7 +237,7 @@ def _gpu(index: int, name: str, memory: int, major: int, minor: int, *, build: B
     kernels = ["hopper"] if arch == 90 and build.cuda_archs else []
     if any(each // 10 == major and each <= arch for each in build.cuda_archs):
         kernels.append("portable")
-    elif build.cuda_archs and build.cuda_archs[0] <= arch:
+    elif build.cuda_archs and arch >= 90:
         kernels.append("ptx")
     return Gpu(index, name, memory, f"{major}.{minor}", kernels)
 
