@@ -3,7 +3,7 @@
 include(FetchContent)
 
 function(seqfuse_find_headers variable header url sha256 subdirectory)
-  find_path(${variable} ${header} NO_CMAKE_FIND_ROOT_PATH)
+  find_path(${variable} ${header} PATHS /usr/include NO_CMAKE_FIND_ROOT_PATH)  # the host's serve any target
   if(${variable})
     return()
   endif()
@@ -25,7 +25,11 @@ seqfuse_find_headers(SEQFUSE_DLPACK_DIR dlpack/dlpack.h
 # Links to just these two folders, so that a cross build never gets the host's /usr/include on its path.
 set(SEQFUSE_DEPENDENCY_HEADERS ${PROJECT_BINARY_DIR}/dependencies)
 file(MAKE_DIRECTORY ${SEQFUSE_DEPENDENCY_HEADERS})
-file(CREATE_LINK ${SEQFUSE_HIGHWAY_DIR}/hwy ${SEQFUSE_DEPENDENCY_HEADERS}/hwy SYMBOLIC)
-file(CREATE_LINK ${SEQFUSE_DLPACK_DIR}/dlpack ${SEQFUSE_DEPENDENCY_HEADERS}/dlpack SYMBOLIC)
+if(CMAKE_HOST_WIN32)  # where a link needs a privilege
+  file(COPY ${SEQFUSE_HIGHWAY_DIR}/hwy ${SEQFUSE_DLPACK_DIR}/dlpack DESTINATION ${SEQFUSE_DEPENDENCY_HEADERS})
+else()
+  file(CREATE_LINK ${SEQFUSE_HIGHWAY_DIR}/hwy ${SEQFUSE_DEPENDENCY_HEADERS}/hwy SYMBOLIC)
+  file(CREATE_LINK ${SEQFUSE_DLPACK_DIR}/dlpack ${SEQFUSE_DEPENDENCY_HEADERS}/dlpack SYMBOLIC)
+endif()
 
 find_package(Threads REQUIRED)

@@ -1,27 +1,78 @@
 #include "cpu/isa.hpp"
 
+#include <algorithm>
+#include <cstring>
+#include <initializer_list>
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "core/error.hpp"
 
 namespace sf::cpu {
 namespace {
 
+#if defined(__aarch64__) || defined(_M_ARM64)
+
+std::vector<Isa> detect() { return {Isa::kNeon}; }
+
+#else
+
+struct Leaf {
+  unsigned eax, ebx, ecx, edx;
+};
+
+// Zeros for a leaf that this CPU lacks.
+Leaf cpuid(int number) {
+  Leaf leaf{};
+#ifdef _MSC_VER
+  int words[4];
+  __cpuid(words, 0);
+  if (number > words[0]) return leaf;
+  __cpuidex(words, number, 0);
+  std::memcpy(&leaf, words, sizeof leaf);
+#else
+  __get_cpuid_count(number, 0, &leaf.eax, &leaf.ebx, &leaf.ecx, &leaf.edx);
+#endif
+  return leaf;
+}
+
+// The registers that the operating system saves when it switches threads.
+unsigned saved_registers() {
+#if defined(_MSC_VER) && !defined(__clang__)
+  return static_cast<unsigned>(_xgetbv(0));
+#else
+  unsigned low = 0;
+  asm volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
+  return low;
+#endif
+}
+
+bool has_bits(unsigned word, std::initializer_list<int> bits) {
+  return std::ranges::all_of(bits, [word](int bit) { return (word >> bit & 1) != 0; });
+}
+
 // Highway's own detection lives in its shared library, which a self-contained libseqfuse does without.
 std::vector<Isa> detect() {
-#if defined(__aarch64__) || defined(_M_ARM64)
-  return {Isa::kNeon};
-#else
-  __builtin_cpu_init();
-  const bool sse4 = __builtin_cpu_supports("sse4.2");
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512bw");
+  const unsigned basic = cpuid(1).ecx;
+  const unsigned extended = cpuid(7).ebx;
+  const unsigned saved = has_bits(basic, {27}) ? saved_registers() : 0;
+  const bool sse4 = has_bits(basic, {19, 20});
+  // FMA, AVX and F16C; BMI1, AVX2 and BMI2; the 128-bit and 256-bit registers.
+  const bool avx2 = has_bits(basic, {12, 28, 29}) && has_bits(extended, {3, 5, 8}) && has_bits(saved, {1, 2});
+  // AVX-512 F, DQ, BW and VL; the mask registers and the rest of the vector registers.
+  const bool avx512 = avx2 && has_bits(extended, {16, 17, 30, 31}) && has_bits(saved, {5, 6, 7});
   std::vector<Isa> isas;
   if (avx512) isas.push_back(Isa::kAvx512);
   if (avx2) isas.push_back(Isa::kAvx2);
   if (sse4) isas.push_back(Isa::kSse4);
   return isas;
-#endif
 }
+
+#endif
 
 std::vector<const char*> setting_choices() {
   std::vector<const char*> choices = {"auto"};

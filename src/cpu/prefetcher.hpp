@@ -8,6 +8,8 @@
 #include <array>
 #include <cstdint>
 
+#include "cpu/cache_line.hpp"
+
 namespace sf::cpu {
 
 // Evenly spaced runs of bytes.
@@ -34,9 +36,9 @@ class Prefetcher {
       }
       const char* start = static_cast<const char*>(region.first) + run_ * region.stride_bytes;
       const int64_t end = std::min(region.run_bytes, offset_ + bytes);
-      for (; offset_ < end; offset_ += kLineBytes, bytes -= kLineBytes) prefetch(start + offset_);
+      for (; offset_ < end; offset_ += kLineBytes, bytes -= kLineBytes) prefetch_for_later(start + offset_);
       if (offset_ < region.run_bytes) return;
-      prefetch(start + region.run_bytes - 1);  // a run that starts inside a line touches one more
+      prefetch_for_later(start + region.run_bytes - 1);  // a run that starts inside a line touches one more
       offset_ = 0;
       ++run_;
     }
@@ -46,10 +48,6 @@ class Prefetcher {
   void finish() { advance(int64_t{1} << 40); }
 
  private:
-  static constexpr int64_t kLineBytes = 64;
-
-  static void prefetch(const char* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
-
   std::array<Region, 3> regions_;
   int left_ = 0;
   int64_t run_ = 0;

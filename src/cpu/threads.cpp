@@ -1,24 +1,24 @@
 // OpenMP threads spin for milliseconds after each parallel region, so a second pool beside PyTorch's would find every
 // core taken. If the process has an OpenMP runtime, work therefore runs on that. Otherwise it runs on a pool of our
-// own, as it does in a forked child, where the runtime would wait for ever on threads that the fork left behind.
+// own.
 #include "cpu/threads.hpp"
 
-#include <dlfcn.h>
+#ifndef _WIN32
 #include <pthread.h>
 #include <sched.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
-#include <fstream>
 #include <mutex>
-#include <sstream>
-#include <string>
 #include <system_error>
 #include <thread>
 #include <vector>
+
+#include "cpu/openmp.hpp"
 
 namespace sf::cpu {
 namespace {
@@ -124,13 +124,11 @@ class Pool {
 };
 
 std::atomic<Pool*> current_pool = nullptr;
-std::atomic<bool> forked_since_load = false;
 
+#ifndef _WIN32
 // A child abandons its parent's pool, whose threads are gone and whose mutex may be held.
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
-  current_pool = nullptr;
-  forked_since_load = true;
-});
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+#endif
 
 Pool& pool() {
   Pool* existing = current_pool;
@@ -139,33 +137,6 @@ Pool& pool() {
   if (current_pool.compare_exchange_strong(existing, fresh)) return *fresh;
   delete fresh;
   return *existing;
-}
-
-// A child may load this library only after the fork. Linux says so in the ninth field of the process's status.
-bool forked_without_exec() noexcept try {
-  constexpr unsigned kForkNoExec = 0x40;
-  std::string status;
-  std::getline(std::ifstream("/proc/self/stat"), status);
-  std::istringstream fields(status.substr(status.rfind(')') + 1));  // the second field is a name in parentheses
-  std::string skipped;
-  for (int field = 3; field < 9; ++field) fields >> skipped;
-  unsigned flags = 0;
-  fields >> flags;
-  return (flags & kForkNoExec) != 0;
-} catch (const std::exception&) {
-  return true;
-}
-
-const bool kForkedBeforeLoad = forked_without_exec();
-
-// GNU's entry point for a parallel region, which LLVM's and Intel's runtimes export too.
-using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-
-OpenMpParallel loaded_openmp() {
-  static std::atomic<OpenMpParallel> found = nullptr;
-  if (kForkedBeforeLoad || forked_since_load) return nullptr;
-  if (found == nullptr) found = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-  return found;
 }
 
 }  // namespace

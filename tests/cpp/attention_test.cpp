@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
+#ifndef _WIN32
 #include <sys/mman.h>
+#endif
 
 #include <cmath>
 #include <random>
@@ -134,6 +136,7 @@ TEST(Attention, ReadsBroadcastInputs) {
   }
 }
 
+#ifndef _WIN32  // which would commit all 8 GB
 TEST(Attention, FollowsStridesPast32Bits) {
   constexpr int64_t kStride = (int64_t{1} << 32) + 16;
   constexpr size_t kBytes = (kStride + 4096) * sizeof(uint16_t);
@@ -153,6 +156,7 @@ TEST(Attention, FollowsStridesPast32Bits) {
   }
   munmap(memory, kBytes);
 }
+#endif
 
 TEST(Attention, GivesTheSameBitsOnAnyNumberOfThreads) {
   const AttentionShape shapes[] = {{1, 400, 530, 1, 1, 8, true}, {7, 30, 300, 6, 3, 8, true}, {1, 1, 3000, 4, 1, 24}};

@@ -1,10 +1,13 @@
 #include "cpu/threads.hpp"
 
-#include <dlfcn.h>
 #include <gtest/gtest.h>
+
+#ifndef _WIN32
+#include <dlfcn.h>
 #include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -82,6 +85,7 @@ TEST(Threads, HandAnExceptionToTheCaller) {
   EXPECT_TRUE(visits_each_once(3, 100));
 }
 
+#ifndef _WIN32
 TEST(Threads, SurviveAFork) {
   ASSERT_TRUE(threads_meet(3));
   const pid_t child = fork();
@@ -101,6 +105,7 @@ TEST(Threads, AreThoseOfALoadedOpenMpRuntime) {
   if (in_parallel == nullptr) GTEST_SKIP() << "needs an OpenMP runtime, as in ctest's seqfuse_tests_openmp";
   parallel_for(2, 8, [&](int64_t, int) { EXPECT_NE(in_parallel(), 0); });
 }
+#endif
 
 #ifdef __linux__
 TEST(Threads, DefaultToTheCoresOfTheAffinityMask) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cpu/cache_line.hpp"
 #include "cpu/simd/memory.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,11 +28,10 @@ class Lookahead {
       : rows_(rows), bytes_(rows.size * size_of(rows.dtype)), work_(work) {}
 
   HWY_INLINE void advance(int64_t work) {
-    constexpr uintptr_t kLineBytes = 64;
     for (credit_ += work * rows_.count; credit_ > 0 && next_ < rows_.count; credit_ -= work_) {
       const auto first = reinterpret_cast<uintptr_t>(row_of<char>(rows_, next_++));
       for (uintptr_t line = first & ~(kLineBytes - 1); line < first + bytes_; line += kLineBytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line));
+        prefetch_to_read(reinterpret_cast<const void*>(line));
       }
     }
   }

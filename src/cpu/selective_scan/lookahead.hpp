@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "cpu/cache_line.hpp"
 #include "cpu/selective_scan/plan.hpp"
 #include "cpu/simd/tile.hpp"
 
@@ -46,7 +47,6 @@ class Lookahead {
   }
 
  private:
-  static constexpr int64_t kLineBytes = 64;
   static constexpr int64_t kTensors = 8;
 
   void add_runs(const void* first, int64_t runs, int64_t pitch, int64_t bytes) {

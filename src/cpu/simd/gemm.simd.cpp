@@ -19,7 +19,7 @@ template <int kRows, int kVectors>
 HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& product) {
   Vec sums[kRows][kVectors];
   SF_UNROLL for (int i = 0; i < kRows; ++i) { SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = zeros(); }
-#if HWY_ARCH_X86  // unrolled on Arm, clang spills
+#if HWY_ARCH_X86 && !HWY_COMPILER_MSVC  // unrolled on Arm, clang spills
 #pragma GCC unroll 4
 #endif
   for (int64_t left = product.depth; left > 0; --left, a.data += a.depth_stride, b.data += b.pitch) {
@@ -48,7 +48,7 @@ HWY_NOINLINE void multiply_panel(LeftFactor a, Matrix b, Matrix c, const Product
     if (product.prefetcher != nullptr) product.prefetcher->advance(kPrefetchBytes);
     if (product.accumulate) {  // c is read last, so it has the whole tile's time to arrive
       SF_UNROLL for (int i = 0; i < kRows; ++i) {
-        SF_UNROLL for (int j = 0; j < kVectors * kLanes; j += kLineFloats) __builtin_prefetch(c[i] + j, /*write=*/1);
+        SF_UNROLL for (int j = 0; j < kVectors * kLanes; j += kLineFloats) prefetch_to_write(c[i] + j);
       }
     }
     multiply_tile<kRows, kVectors>(a, b, c, product);

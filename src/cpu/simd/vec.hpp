@@ -18,7 +18,11 @@
 #include <cstdint>
 
 // Before a loop of constant length over an array of vectors, which stays in registers only if the loop is unrolled.
+#if HWY_COMPILER_MSVC
+#define SF_UNROLL
+#else
 #define SF_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {

@@ -14,12 +14,24 @@ namespace {
 #ifdef _WIN32
 constexpr const char* kDriverName = "nvcuda.dll";
 void* open_driver() { return LoadLibraryExA(kDriverName, nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32); }
-auto find_symbol(void* driver, const char* name) { return GetProcAddress(static_cast<HMODULE>(driver), name); }
+void* find_symbol(void* driver, const char* name) {
+  return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(driver), name));
+}
 #else
 constexpr const char* kDriverName = "libcuda.so.1";
 void* open_driver() { return dlopen(kDriverName, RTLD_NOW | RTLD_LOCAL); }
-auto find_symbol(void* driver, const char* name) { return dlsym(driver, name); }
+void* find_symbol(void* driver, const char* name) { return dlsym(driver, name); }
 #endif
+
+// For the failures that mean that this build does not fit the machine.
+const char* advice(Result result) {
+  constexpr Result kInvalidImage = 200;
+  constexpr Result kNoBinaryForGpu = 209;
+  constexpr Result kUnsupportedPtx = 222;
+  if (result == kNoBinaryForGpu) return ". This build of seqfuse has no kernels for this GPU: run `seqfuse doctor`";
+  if (result != kInvalidImage && result != kUnsupportedPtx) return "";
+  return ". The driver may be older than the CUDA that built seqfuse: run `seqfuse doctor`";
+}
 
 [[noreturn]] void fail(const Api& driver, Result result, const char* doing) {
   const char* name = nullptr;
@@ -28,7 +40,7 @@ auto find_symbol(void* driver, const char* name) { return dlsym(driver, name); }
   driver.error_text(result, &text);
   throw Error(SF_DEVICE_ERROR, "",
               concat("the CUDA driver failed while ", doing, ": ", text != nullptr ? text : "unknown error", " (",
-                     name != nullptr ? name : concat(result), ")"));
+                     name != nullptr ? name : concat(result), ")", advice(result)));
 }
 
 Api load() {
