@@ -19,3 +19,11 @@ install_packages() {
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 }
+
+# Makes a folder of conda-forge packages, unless it is there: conda_environment FOLDER [OPTION...] PACKAGE...
+conda_environment() {
+  [ ! -s "$1/conda-meta/history" ] || return 0
+  command -v micromamba >/dev/null || { echo "This needs micromamba, which conda-forge has" >&2 && return 1; }
+  step "Installing ${*:2}"
+  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@"
+}
