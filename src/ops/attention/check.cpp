@@ -138,7 +138,7 @@ void check_band(const Args& args, Attention& p) {
 }
 
 float checked_factor(const char* name, double value) {
-  if (!(value >= 0 && value <= std::numeric_limits<float>::max() / 2)) {
+  if (std::isnan(value) || value < 0 || value > std::numeric_limits<float>::max() / 2) {
     invalid(name, "got ", value, ", expected a finite float32 that is not negative");
   }
   return static_cast<float>(value);
