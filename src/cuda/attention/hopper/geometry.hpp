@@ -202,6 +202,7 @@ struct Tiling {
   int32_t sharing;    // consecutive heads that stream the same bytes
   int32_t row_bytes;  // what each tile of a head reads again of each row of the other length, and should find in L2
   int32_t section_bytes;
+  int32_t section_tiles;  // a section has about this many at least, whatever their bytes
   int32_t closing_bytes;  // for the last section, where blocks that end unevenly cost more than some misses
   int32_t closing_tiles;  // enough to even out the end
 
@@ -211,7 +212,8 @@ struct Tiling {
       return std::min(std::max(bytes / row_bytes / std::max(other_length, 1), 1), all_heads / sharing) * sharing;
     };
     const int tiles_per_head = ceil_div(length, rows);
-    const int section = heads_in(section_bytes);
+    const int for_tiles = (section_tiles + tiles_per_head / 2) / tiles_per_head;
+    const int section = std::max(heads_in(section_bytes), std::min(for_tiles, all_heads));
     const int wanted = ceil_div(std::max(closing_tiles - later_tiles, 1), tiles_per_head);
     const int last_section = (all_heads - std::min(wanted, heads_in(closing_bytes))) / section * section;
     return {tiles_per_head, heads, section, last_section, all_heads - last_section};

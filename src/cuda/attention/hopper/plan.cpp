@@ -1,6 +1,7 @@
 #include "cuda/attention/hopper/plan.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <span>
 #include <utility>
 
@@ -48,11 +49,19 @@ void expect_supported(const Attention& p) {
 void schedule(Pass& pass, Plan& plan, const Attention& p, Tiling tiling, bool of_keys, const Device& device) {
   // Each half of L2 keeps its own copy of what its multiprocessors read, and other data pass through as well.
   constexpr int kL2Parts = 6;
+  constexpr int kClosingL2Parts = 4;
   constexpr int kClosingTilesPerBlock = 4;
   tiling.section_bytes = static_cast<int32_t>(device.l2_bytes / kL2Parts);
-  // Neighbouring tiles of keys keep in step as they stream, so they share what they read even where L2 cannot hold it.
-  tiling.closing_bytes = (of_keys ? 16 : 4) * tiling.section_bytes;
+  tiling.closing_bytes = kClosingL2Parts * tiling.section_bytes;
   tiling.closing_tiles = kClosingTilesPerBlock * device.multiprocessors;
+  if (of_keys && p.window_right >= 0 && p.window_left < 0) {
+    // Each causal tile of keys starts further into the queries than the one before. With two tiles for each block in a
+    // section, it is claimed just as that one gets there, and the two share their loads whatever L2 can hold. A few
+    // less keep it safely ahead.
+    tiling.section_tiles = 3 * device.multiprocessors / 2;
+    tiling.closing_tiles = 2 * device.multiprocessors;
+    tiling.closing_bytes = std::numeric_limits<int32_t>::max();
+  }
   if (!p.banded()) tiling.section_bytes = tiling.closing_bytes = 0;  // equal tiles simply go head by head
 
   const int64_t length = of_keys ? p.keys : p.queries;
