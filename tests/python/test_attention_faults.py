@@ -179,7 +179,8 @@ class TestValues:
         problem = Problem(20, 700, head_size, torch.float16, backend.device, batch=1)
         q, k, v, dout = problem.tensors()
         q[..., 0] = head_size**0.5
-        k[..., 0] = torch.linspace(0, rise, 700, device=backend.device)[:, None]
+        # The keys that count are near 0: a part that they all share would only magnify the rounding in dq.
+        k[..., 0] = torch.linspace(0, rise, 700, device=backend.device)[:, None] - max(rise, 0)
         problem.judge(problem.run(q, k, v, dout), [q, k, v, dout])
 
     def test_scores_in_the_millions_pick_one_key(self, backend):
