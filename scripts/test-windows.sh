@@ -16,13 +16,16 @@ cmake --build "$build" --target seqfuse_tests
 ctest --test-dir "$build" --output-on-failure --no-tests=error
 
 step "The wheel in a Windows Python"
+# Python under Wine accepts only a pipe or a terminal for its standard streams.
+windows_python() { true | wine "$home/python.exe" "$@" 2>&1 | cat; }
 home="$build/用户 files"
 rm -rf "$home"
 cp -r build-tools/python-windows-x64 "$home"
+# micromamba lays pure packages out as on Linux.
+cp -r "$home"/lib/python3*/site-packages "$home/Lib/" && rm -r "${home:?}/lib"
 # NumPy needs Microsoft's C library, which conda-forge's Python brings, in place of Wine's.
 export WINEPATH="Z:$home;Z:$home/Library/bin" WINEDLLOVERRIDES=ucrtbase=n,b
-export PYTHONPATH=$(echo "Z:$home"/lib/python3*/site-packages) # where micromamba put the pure packages
-wine "$home/python.exe" -m pip install --quiet --no-index --no-deps "$build"/wheel/*.whl
-wine "$home/python.exe" tests/wheel/check_operators.py
-PYTHONIOENCODING=gbk wine "$home/python.exe" -m seqfuse doctor | iconv --from-code GBK --to-code UTF-8
+windows_python -m pip install --quiet --no-index --no-deps "$build"/wheel/*.whl
+windows_python tests/wheel/check_operators.py
+PYTHONIOENCODING=gbk windows_python -m seqfuse doctor | iconv --from-code GBK --to-code UTF-8
 step "Passed"
