@@ -169,7 +169,7 @@ void for_spare_rows(const Side<int64_t>& side, int64_t sequences, int threads, c
 AttentionForwardPlan plan(const AttentionForward& p, const Device& device) {
   const int64_t rows = p.queries * p.group();
   const bool few_rows = rows <= kMaxStreamedRows;
-  const bool may_have_few = few_rows || ((p.cu_seqlens_q || p.query_lengths) && p.group() <= kMaxStreamedRows);
+  const bool may_have_few = few_rows || (p.ragged_queries() && p.group() <= kMaxStreamedRows);
 
   AttentionForwardPlan plan;
   plan.threads = useful_threads(p, device);

@@ -53,7 +53,9 @@ struct Attention {
   int64_t group() const { return heads / kv_heads; }
 
   bool banded() const { return window_left >= 0 || window_right >= 0 || chunk > 0; }
-  bool ragged() const { return cu_seqlens_q || cu_seqlens_k || query_lengths || key_lengths || key_starts; }
+  bool ragged_queries() const { return cu_seqlens_q || query_lengths; }
+  bool ragged_keys() const { return cu_seqlens_k || key_lengths || key_starts; }
+  bool ragged() const { return ragged_queries() || ragged_keys(); }
 
   // A plan cannot see the lengths of packed sequences, so it goes by their mean.
   int64_t typical_queries() const {

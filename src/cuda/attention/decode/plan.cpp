@@ -18,7 +18,6 @@ constexpr int64_t kInvariantSplits = 32;
 constexpr int kInvariantPartKeys = 512;
 
 int64_t output_rows(const Attention& p) { return p.batch * p.queries * p.heads; }
-bool has_ragged_queries(const Attention& p) { return p.cu_seqlens_q || p.query_lengths; }
 
 int resident_blocks(const Device& device) { return std::max(device.shared_bytes / kSharedBytes, 1); }
 
@@ -47,7 +46,7 @@ void choose_parts(const AttentionForward& p, const Device& device, ForwardPlan& 
   plan.shares = static_cast<int>(std::min(std::max<int64_t>(blocks / p.kv_heads, 1), items * tiles));
   if (p.splits > 0) {
     plan.splits = static_cast<int>(std::min({p.splits, kMostSplits, tiles}));
-  } else if (p.batch_invariant && has_ragged_queries(p)) {
+  } else if (p.batch_invariant && p.ragged_queries()) {
     plan.splits = 1;
     plan.reason = "with batch_invariant and queries of several lengths, keys are split only if `splits` is given";
   } else if (p.batch_invariant) {
@@ -103,7 +102,7 @@ bool takes(const AttentionForward& p, const Device& /*device*/) {
   const bool reads_cache = p.page_table || p.cache_rows || (p.key_lengths && !p.cu_seqlens_k);
   const bool few = p.typical_queries() <= kFewQueries || p.typical_queries() * p.group() <= kItemRows;
   // The choice itself must not depend on the other sequences' lengths.
-  if (p.batch_invariant) return has_ragged_queries(p) ? reads_cache : few;
+  if (p.batch_invariant) return p.ragged_queries() ? reads_cache : few;
   return few && (reads_cache || p.splits > 0 || p.typical_keys() >= kManyKeys);
 }
 
@@ -116,7 +115,7 @@ ForwardPlan plan(const AttentionForward& p, const Device& device) {
   const bool tiles_are_full = p.head_size + p.value_size == int64_t{2} * padded_width(p);
   plan.lookahead = resident_blocks(device) > 1 && tiles_are_full ? 1 : 2;
   choose_parts(p, device, plan);
-  if (plan.splits == 1 && !has_ragged_queries(p)) return plan;
+  if (plan.splits == 1 && !p.ragged_queries()) return plan;
 
   const bool has_few_rows = output_rows(p) <= int64_t{kWarps} * device.multiprocessors;
   plan.merge_warps = has_few_rows && !p.batch_invariant ? kWarps : 1;
@@ -132,7 +131,7 @@ ForwardPlan plan(const AttentionForward& p, const Device& device) {
 void launch(const AttentionForward& p, const ForwardPlan& plan, const Device& device, const Resources& resources) {
   const Stream stream(device, resources.stream);
   const Params params = params_of(p, plan, resources);
-  if (has_ragged_queries(p)) stream.fill_zero(params.work.parts, output_rows(p) * sizeof(Parts));
+  if (p.ragged_queries()) stream.fill_zero(params.work.parts, output_rows(p) * sizeof(Parts));
   stream.launch(
       "attention/decode/parts", plan.kernel,
       {.blocks = plan.shares * p.kv_heads, .threads = kThreads, .shared_bytes = kSharedBytes, .overlaps_prior = true},

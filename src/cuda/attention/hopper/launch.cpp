@@ -91,10 +91,10 @@ void add_parts(const Stream& stream, const AttentionBackward& p, const Tensor& d
 
 BackwardParams backward_params(const AttentionBackward& p, const Pass& pass, const SumRows& rows,
                                const Schedule& schedule) {
-  return {.q = framed_map(p.q, pass.query_box, has_ragged_queries(p)),
-          .k = framed_map(p.k, pass.key_box, has_ragged_keys(p)),
-          .v = framed_map(p.v, pass.key_box, has_ragged_keys(p)),
-          .dout = framed_map(p.dout, pass.query_box, has_ragged_queries(p)),
+  return {.q = framed_map(p.q, pass.query_box, p.ragged_queries()),
+          .k = framed_map(p.k, pass.key_box, p.ragged_keys()),
+          .v = framed_map(p.v, pass.key_box, p.ragged_keys()),
+          .dout = framed_map(p.dout, pass.query_box, p.ragged_queries()),
           .dq = rows_of(p.dq),
           .sums = rows.sums,
           .schedule = schedule,
@@ -109,9 +109,9 @@ void launch(const AttentionForward& p, const ForwardPlan& plan, const Device& de
   const Stream stream(device, resources.stream);
   const Pass& pass = plan.pass;
   int32_t* counter = resources[plan.counter];
-  const ForwardParams params{.q = framed_map(p.q, pass.query_box, has_ragged_queries(p)),
-                             .k = framed_map(p.k, pass.key_box, has_ragged_keys(p)),
-                             .v = framed_map(p.v, pass.key_box, has_ragged_keys(p)),
+  const ForwardParams params{.q = framed_map(p.q, pass.query_box, p.ragged_queries()),
+                             .k = framed_map(p.k, pass.key_box, p.ragged_keys()),
+                             .v = framed_map(p.v, pass.key_box, p.ragged_keys()),
                              .out = rows_of(p.out),
                              .lse = rows_of_lse(p.lse),
                              .sinks = per_head(p.sinks),

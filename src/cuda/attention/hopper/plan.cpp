@@ -39,9 +39,9 @@ void expect_loadable(const Tensor& tensor, bool ragged) {
 }
 
 void expect_supported(const Attention& p) {
-  expect_loadable(p.q, has_ragged_queries(p));
-  expect_loadable(p.k, has_ragged_keys(p));
-  expect_loadable(p.v, has_ragged_keys(p));
+  expect_loadable(p.q, p.ragged_queries());
+  expect_loadable(p.k, p.ragged_keys());
+  expect_loadable(p.v, p.ragged_keys());
   expect_contiguous_along(p.out, 3, 16);
 }
 
@@ -180,8 +180,8 @@ Shape shape_of(const Attention& p, int padded_queries) {
   const Reach<int32_t> reach = p.reach<int32_t>();
   return {.queries = static_cast<int32_t>(p.queries),
           .keys = static_cast<int32_t>(p.keys),
-          .query_frame = has_ragged_queries(p) ? kFrameRows : static_cast<int32_t>(p.queries),
-          .key_frame = has_ragged_keys(p) ? kFrameRows : static_cast<int32_t>(p.keys),
+          .query_frame = p.ragged_queries() ? kFrameRows : static_cast<int32_t>(p.queries),
+          .key_frame = p.ragged_keys() ? kFrameRows : static_cast<int32_t>(p.keys),
           .heads = static_cast<int32_t>(p.heads),
           .group = Divisor::of(p.group()),
           .head_size = static_cast<int32_t>(p.head_size),
@@ -203,7 +203,7 @@ ForwardPlan plan(const AttentionForward& p, const Device& device) {
 
 BackwardPlan plan(const AttentionBackward& p, const Device& device) {
   expect_supported(p);
-  expect_loadable(p.dout, has_ragged_queries(p));
+  expect_loadable(p.dout, p.ragged_queries());
   for (const Tensor* output : {&p.dq, &p.dk, &p.dv}) expect_contiguous_along(*output, 3, 16);
   BackwardPlan result;
   const auto& keys = choose_key_variant(p);

@@ -46,9 +46,6 @@ struct BackwardPlan : Plan {
 
 Shape shape_of(const Attention& problem, int padded_queries = 0);
 
-inline bool has_ragged_queries(const Attention& p) { return p.cu_seqlens_q || p.query_lengths; }
-inline bool has_ragged_keys(const Attention& p) { return p.cu_seqlens_k || p.key_lengths || p.key_starts; }
-
 // Whether only the device knows where the sequences lie.
 inline bool needs_survey(const Attention& problem) { return problem.ragged() || problem.cache_rows; }
 
