@@ -62,7 +62,9 @@ def test_files_and_a_choice_of_peers(tmp_path):
         "seqfuse": ["forward"],
         "torch-flash": ["forward"],
     }
-    assert "torch-flash" in (tmp_path / "r.svg").read_text()
+    picture = (tmp_path / "r.svg").read_text()
+    assert ">torch-flash<" in picture
+    assert f", {entries[1]['passes']['forward']['ratio']:.2f}x<" in picture
 
 
 @pytest.mark.parametrize("options", ["window=5", "bias=true", "mask_block=8", "bias=true window=5 causal=true"])
