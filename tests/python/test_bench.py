@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 
 import pytest
 
@@ -65,6 +66,12 @@ def test_files_and_a_choice_of_peers(tmp_path):
     picture = (tmp_path / "r.svg").read_text()
     assert ">torch-flash<" in picture
     assert f", {entries[1]['passes']['forward']['ratio']:.2f}x<" in picture
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a file that cannot be written")
+def test_results_that_cannot_be_written_are_one_line_of_error(capsys):
+    assert main(["bench", *TINY, "--device", "cpu", "--forward-only", "--peers", "--json", "/dev/full"]) == 2
+    assert capsys.readouterr().err.endswith("--json: got /dev/full, which cannot be written: No space left on device\n")
 
 
 @pytest.mark.parametrize("options", ["window=5", "bias=true", "mask_block=8", "bias=true window=5 causal=true"])

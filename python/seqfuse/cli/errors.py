@@ -1,6 +1,7 @@
 """Failures that the command reports in one line."""
 
 import importlib
+import importlib.util
 
 
 class UsageError(Exception):
@@ -14,6 +15,11 @@ def require_torch() -> None:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             raise UsageError("torch is not installed: pip install torch") from None
         raise UsageError(f"torch cannot be imported ({first_line(error)}): `seqfuse doctor` says why") from None
+
+
+def require_installed(module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UsageError(f"{module} is not installed: pip install {module}")
 
 
 def first_line(error: Exception) -> str:

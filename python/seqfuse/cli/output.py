@@ -1,4 +1,4 @@
-"""What doctor, verify and trace share: their output flags, progress, colour and the top of their JSON."""
+"""What the commands share: their output flags, progress, colour and the top of their JSON."""
 
 import argparse
 import dataclasses
@@ -65,11 +65,14 @@ class Output:
 
     def finish(self, passed: bool, **fields: Any) -> int:
         """Writes the JSON, and returns the exit status."""
-        head = {"schema_version": SCHEMA_VERSION, "command": self.command, "seqfuse": seqfuse.__version__}
-        if "json" in self.targets:
-            document = {**head, "passed": passed, **fields}
-            self.write("json", json.dumps(document, indent=1, allow_nan=False, default=_public_fields) + "\n")
+        self.write_json(command=self.command, seqfuse=seqfuse.__version__, passed=passed, **fields)
         return 0 if passed else 1
+
+    def write_json(self, **fields: Any) -> None:
+        """If it was asked for."""
+        if "json" in self.targets:
+            document = {"schema_version": SCHEMA_VERSION, **fields}
+            self.write("json", json.dumps(document, indent=1, allow_nan=False, default=_public_fields) + "\n")
 
     def write(self, flag: str, text: str) -> None:
         target = self.targets[flag]

@@ -1,11 +1,10 @@
 """`seqfuse bench`: the flags. What needs torch is imported only when the command runs."""
 
 import argparse
-import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
-from seqfuse.cli.errors import UsageError
+from seqfuse.cli.errors import require_installed, require_torch
 
 _EXAMPLES = """examples:
   seqfuse bench attn-small-d64
@@ -38,9 +37,9 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    for module in ("torch", "matplotlib") if arguments.plot else ("torch",):
-        if importlib.util.find_spec(module) is None:
-            raise UsageError(f"{module} is not installed: pip install {module}")
+    require_torch()
+    if arguments.plot:
+        require_installed("matplotlib")
     from seqfuse.cli.bench.command import run
 
     return run(arguments)

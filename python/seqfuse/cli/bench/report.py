@@ -1,13 +1,14 @@
 """The results as text, a case at a time."""
 
 import statistics
-import sys
 from collections.abc import Mapping
-from typing import Any, TextIO
+from typing import Any
 
 from seqfuse._text import format_rate, format_seconds
 from seqfuse.cli.bench.measure import OURS, PASSES, Entry, Result
 from seqfuse.cli.bench.operators import Case
+from seqfuse.cli.machine import machine_line
+from seqfuse.cli.output import Output
 
 _NOTABLE_DIFFERENCE = 0.05  # beyond any rounding: the two do not compute the same thing
 _ROW = "  {:<9} {:<22} {:>10} {:>14} {:>8} {:>8}  {}"
@@ -21,14 +22,9 @@ def shape_text(shape: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value}".lower().replace(" ", "") for key, value in shape.items() if value is not None)
 
 
-def machine_line(machine: Mapping[str, Any]) -> str:
-    threads = f", {machine['threads']} threads" if "threads" in machine else ""
-    return f"seqfuse {machine['seqfuse']} and torch {machine['torch']} on {machine['name']}{threads}"
-
-
 class Table:
-    def __init__(self, stream: TextIO, machine: dict[str, Any], total: int) -> None:
-        self.stream = stream
+    def __init__(self, output: Output, machine: dict[str, Any], total: int) -> None:
+        self._print = output.print
         self.total = total
         self.started = 0
         self._print(machine_line(machine))
@@ -37,11 +33,6 @@ class Table:
     def start(self, case: Case) -> None:
         self.started += 1
         self._print(f"\n[{self.started}/{self.total}] {heading(case)}")
-
-    def progress(self, step: str) -> None:
-        """Shows what is being timed on a line that the next one replaces, if there is a terminal to show it on."""
-        if sys.stderr.isatty():
-            print(f"\r\033[K  {step} ..." if step else "\r\033[K", end="", file=sys.stderr, flush=True)
 
     def add(self, result: Result) -> None:
         if result.entries[0].passes:
@@ -60,7 +51,7 @@ class Table:
                 self._print(f"  {entry.by}: its output differs from seqfuse's by {entry.difference:.0%}")
 
     def finish(self, results: list[Result], ceilings: dict[str, float]) -> None:
-        self._print("")
+        self._print()
         for key, rate in ceilings.items():
             bound = key.partition("_")[0]
             self._print(
@@ -73,10 +64,6 @@ class Table:
                     spread = f" (geometric mean of {len(ratios)}; worst {min(ratios):.2f}x)" if ratios[1:] else ""
                     self._print(f"{op} {which}: {statistics.geometric_mean(ratios):.2f}x the fastest peer{spread}")
 
-    def _print(self, line: str) -> None:
-        self.progress("")
-        print(line.rstrip(), file=self.stream, flush=True)
-
 
 def _row(which: str, entry: Entry, bound: str | None) -> str:
     timing = entry.passes[which]
@@ -88,4 +75,4 @@ def _row(which: str, entry: Entry, bound: str | None) -> str:
         f"{timing.share_of_ceiling:.0%}",
         "" if entry.by == OURS else f"{timing.ratio:.2f}x",
         ", ".join(dict.fromkeys(timing.kernels)),
-    )
+    ).rstrip()

@@ -1,11 +1,10 @@
 """`seqfuse bench-models`: the flags. What needs torch is imported only when the command runs."""
 
 import argparse
-import importlib.util
 from collections.abc import Callable
 
 from seqfuse.cli.bench_models.models import MODELS
-from seqfuse.cli.errors import UsageError
+from seqfuse.cli.errors import UsageError, require_installed, require_torch
 
 
 def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -31,9 +30,8 @@ def _run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"MODEL: got {name!r}, expected any of {', '.join(MODELS)}")
     if not 0 <= arguments.seconds <= 3600:
         raise UsageError(f"--seconds: got {arguments.seconds}, expected 0 to 3600")
-    for module in ("torch", "transformers"):
-        if importlib.util.find_spec(module) is None:
-            raise UsageError(f"{module} is not installed: pip install {module}")
+    require_torch()
+    require_installed("transformers")
     from seqfuse.cli.bench_models.command import run
 
     return run(arguments)

@@ -15,10 +15,9 @@ from torch import Tensor
 
 import seqfuse
 from seqfuse._text import format_seconds
-from seqfuse.cli.bench.command import describe_machine
 from seqfuse.cli.bench_models.models import MODELS, Model
 from seqfuse.cli.bench_models.switch import import_on_seqfuse, without_seqfuse
-from seqfuse.cli.errors import UsageError
+from seqfuse.cli.machine import check_gpu, default_device, describe_machine, hardware, use_threads
 
 _DECODE_STEPS = 4  # in one sample
 _ROW = "{:<19} {:<8} {:>9} {:>10} {:>10} {:>8}  {}"
@@ -28,18 +27,13 @@ Pass = Callable[[], Callable[[], object]]
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("--device: got cuda, but torch sees no GPU; expected cpu")
-    if arguments.threads is not None:
-        if not 1 <= arguments.threads <= 4096:
-            raise UsageError(f"--threads: got {arguments.threads}, expected 1 to 4096")
-        torch.set_num_threads(arguments.threads)
-    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    check_gpu(arguments.device)
+    use_threads(arguments.threads)
+    device = arguments.device or default_device()
     dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
     machine = describe_machine(device)
-    threads = f", {machine['threads']} threads" if "threads" in machine else ""
     print(f"seqfuse {machine['seqfuse']}, torch {machine['torch']} and transformers {transformers.__version__}")
-    print(f"{dtype} on {machine['name']}{threads}; a decode time is for one token of each sequence\n")
+    print(f"{dtype} on {hardware(machine)}; a decode time is for one token of each sequence\n")
     print(_ROW.format("model", "pass", "tokens", "without", "seqfuse", "ratio", "operators"))
     for name in arguments.models or MODELS:
         _time_model(name, MODELS[name], device, getattr(torch, dtype), arguments.seconds)

@@ -8,11 +8,10 @@ import torch
 from seqfuse._forms import devices
 from seqfuse._text import counted
 from seqfuse.cli.bench import cases, operators
-from seqfuse.cli.bench.command import describe_machine
 from seqfuse.cli.bench.operators import Case
-from seqfuse.cli.bench.report import machine_line
 from seqfuse.cli.bench.timing import Ceilings
 from seqfuse.cli.errors import UsageError
+from seqfuse.cli.machine import check_gpu, describe_machine, machine_line
 from seqfuse.cli.output import Output
 from seqfuse.cli.verify import report
 from seqfuse.cli.verify.checks import OWN_DEVICES, verify
@@ -37,8 +36,7 @@ _CASES: dict[str, dict[str, tuple[str, dict[str, int]]]] = {
 
 
 def run(arguments: argparse.Namespace, output: Output) -> int:
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("--device: got cuda, but torch sees no GPU; expected cpu. `seqfuse doctor` says why")
+    check_gpu(arguments.device)
     if arguments.device not in (None, *OWN_DEVICES) and not devices.is_available(arguments.device):
         raise UsageError(f"--device: got {arguments.device}, but torch sees none; expected {devices.best_device()}")
     if arguments.op not in (None, *operators.names()):
