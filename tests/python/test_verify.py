@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import seqfuse
-from seqfuse.cli import main
+from seqfuse.cli import host, main
 from seqfuse.cli.bench import operators, timing
 from seqfuse.cli.bench.operators import Case, attention
 from seqfuse.cli.verify import checks, command, measure, meter
@@ -199,3 +199,13 @@ def test_an_operator_after_json_is_no_file(capsys, monkeypatch, tmp_path):
 def test_bad_usage(capsys, arguments, flag):
     assert main(["verify", *arguments.split(), "--device", "cpu"]) == 2
     assert capsys.readouterr().err.startswith(f"seqfuse verify: {flag}: ")
+
+
+def test_memory_is_known_without_linuxs_files(monkeypatch):
+    """macOS has neither /proc nor a count of its free pages."""
+    pages = {"SC_PHYS_PAGES": 1000, "SC_PAGE_SIZE": 4096}
+    monkeypatch.setattr(host.os, "sysconf", pages.__getitem__)
+    monkeypatch.setattr(host, "_field", lambda path, key: "")
+    assert (host.total_memory(), host.available_memory()) == (4096000, 2048000)
+    monkeypatch.setattr(host, "_container_limit", lambda: 1 << 20)
+    assert (host.total_memory(), host.available_memory()) == (1 << 20, 1 << 19)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import seqfuse
+from seqfuse.cli.host import total_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,3 +71,9 @@ def require_gpu(case: Case) -> None:
     """For a peer that has only GPU kernels. On the CPU it is left out, as if it were not installed."""
     if case.device != "cuda":
         raise ImportError("needs a GPU")
+
+
+def require_memory(case: Case, what: str, needed: int) -> None:
+    """For a peer whose `what` may not fit in half of the device's memory."""
+    if needed > (torch.cuda.mem_get_info()[1] if case.device == "cuda" else total_memory()) // 2:
+        raise NotImplementedError(f"its {what} need {needed / 2**30:.0f} GiB")

@@ -5,7 +5,6 @@ with its gradient. `mask_block` is the side of the blocks of a block-diagonal bo
 """
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import seqfuse
-from seqfuse.cli.bench.operators import Case, Operator, Run, import_peer, require_gpu
+from seqfuse.cli.bench.operators import Case, Operator, Run, import_peer, require_gpu, require_memory
 from seqfuse.cli.bench.operators._sdpa import sdpa_with
 from seqfuse.reference.attention import attention as reference
 
@@ -70,10 +69,7 @@ def _sdpa(backend: SDPBackend, case: Case, q: Tensor, k: Tensor, v: Tensor, bias
 def _unfused(case: Case, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Run:
     # 16-bit products are very slow on most CPUs, so there it widens, as PyTorch's math back end does.
     dtype = q.dtype if q.is_cuda else torch.float32
-    needed = _UNFUSED_SCORE_COPIES * q[..., 0].numel() * k.shape[1] * dtype.itemsize
-    total = torch.cuda.mem_get_info()[1] if q.is_cuda else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > total // 2:
-        raise NotImplementedError(f"its scores need {needed / 2**30:.0f} GiB")
+    require_memory(case, "scores", _UNFUSED_SCORE_COPIES * q[..., 0].numel() * k.shape[1] * dtype.itemsize)
     options = _options(case, q, k, bias)
     return lambda: reference(q.to(dtype), k.to(dtype), v.to(dtype), **options).to(q.dtype)
 

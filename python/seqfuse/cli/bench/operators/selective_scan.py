@@ -2,14 +2,13 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 import seqfuse
-from seqfuse.cli.bench.operators import Case, Operator, Run, import_peer, require_gpu
+from seqfuse.cli.bench.operators import Case, Operator, Run, import_peer, require_gpu, require_memory
 from seqfuse.reference.selective_scan import selective_scan as reference
 
 _LOOP_STATE_COPIES = 10  # of every token's state, alive at once in a loop's backward pass
@@ -47,20 +46,17 @@ def _transformers(case: Case, *inputs: Tensor) -> Run:
         raise NotImplementedError("this release has no separate fallback function")
     if inputs[0].requires_grad:
         raise NotImplementedError("its backward pass takes time quadratic in the length")
-    _require_memory(case, inputs[0])
+    _require_room(case, inputs[0])
     return _with_keywords(inspect.unwrap(fallback), inputs)
 
 
 def _torch_loop(case: Case, *inputs: Tensor) -> Run:
-    _require_memory(case, inputs[0])
+    _require_room(case, inputs[0])
     return _with_keywords(reference, inputs)
 
 
-def _require_memory(case: Case, u: Tensor) -> None:
-    needed = _LOOP_STATE_COPIES * u.numel() * case["state"] * torch.float32.itemsize
-    total = torch.cuda.mem_get_info()[1] if u.is_cuda else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > total // 2:
-        raise NotImplementedError(f"its states need {needed / 2**30:.0f} GiB")
+def _require_room(case: Case, u: Tensor) -> None:
+    require_memory(case, "states", _LOOP_STATE_COPIES * u.numel() * case["state"] * torch.float32.itemsize)
 
 
 OPERATOR = Operator(
