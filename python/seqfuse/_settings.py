@@ -13,7 +13,7 @@ def cpu_isas() -> list[str]:
 
 def get_setting(name: str) -> str:
     """A setting's current value."""
-    return _forms.setting if name == "forms" else _native.get_setting(name)
+    return _forms.get_setting() if name == "forms" else _native.get_setting(name)
 
 
 def set_setting(name: str, value: str) -> None:

@@ -294,15 +294,17 @@ def test_ascend(machine, monkeypatch):
     machine.doctor("cann_missing")
 
 
-@pytest.mark.parametrize(("value", "expected"), [("1", "slow_setting"), ("yes", "invalid_setting")])
-def test_settings_and_no_torch_in_the_process(tmp_path, value, expected):
+@pytest.mark.parametrize(
+    ("check", "forms", "expected"), [("1", "always", "slow_setting"), ("yes", "1", "invalid_setting")]
+)
+def test_settings_and_no_torch_in_the_process(tmp_path, check, forms, expected):
     (tmp_path / "torch.py").write_text("import os; os.abort()")
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    variables = {**os.environ, "PYTHONPATH": path, "SEQFUSE_CHECK": value}
+    variables = {**os.environ, "PYTHONPATH": path, "SEQFUSE_CHECK": check, "SEQFUSE_FORMS": forms}
     done = subprocess.run([sys.executable, "-m", "seqfuse", "doctor", "--json"], env=variables, capture_output=True)
     problems = {(each["id"], each["subject"]) for each in json.loads(done.stdout)["problems"]}
     assert done.returncode == 1
-    assert problems >= {(expected, "SEQFUSE_CHECK"), ("import_crashed", "torch")}
+    assert problems >= {(expected, "SEQFUSE_CHECK"), (expected, "SEQFUSE_FORMS"), ("import_crashed", "torch")}
 
 
 @pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])

@@ -12,22 +12,36 @@ from typing import Any
 from seqfuse import _native
 from seqfuse.frameworks import Framework
 
-setting = "auto"  # or "always", which sends tensors on the CPU and on NVIDIA's GPUs through the forms too
+# "auto", or "always", which sends tensors on the CPU and on NVIDIA's GPUs through the forms too. As with the library's
+# settings, a bad value in the environment raises where it is used, so that `seqfuse doctor` can still say so.
+_setting = os.environ.get("SEQFUSE_FORMS") or "auto"
 _other_devices = False
 
 
-def set_setting(value: str, source: str = "forms") -> None:
-    global setting
+def get_setting() -> str:
+    return _checked("SEQFUSE_FORMS", _setting)
+
+
+def set_setting(value: str) -> None:
+    global _setting
+    _setting = _checked("forms", value)
+    _set_detour()
+
+
+def _checked(name: str, value: str) -> str:
     if value != "auto" and value != "always":
-        raise ValueError(f'{source}: got "{value}", expected one of auto, always')
-    setting = value
-    _native.set_detour(_detour if _other_devices or value == "always" else None)
+        raise ValueError(f'{name}: got "{value}", expected one of auto, always')
+    return value
+
+
+def _set_detour() -> None:
+    _native.set_detour(_detour if _other_devices or _setting != "auto" else None)
 
 
 def admit_other_devices() -> None:
     global _other_devices
     _other_devices = True
-    _native.set_detour(_detour)
+    _set_detour()
 
 
 # torch.compile then calls it while it traces. This is torch.compiler.assume_constant_result, without its imports.
@@ -43,7 +57,7 @@ def _reason_for(array: Any) -> str:
         return "seqfuse has no kernels for ROCm devices"
     if not (array.is_cuda or array.is_cpu):
         return f"seqfuse has no kernels for {array.device.type} devices"
-    return 'the forms setting is "always"' if setting == "always" else ""
+    return 'the forms setting is "always"' if get_setting() == "always" else ""
 
 
 def _detour(op: str, framework: Framework, fields: dict[str, Any]) -> Any:
@@ -55,4 +69,4 @@ def _detour(op: str, framework: Framework, fields: dict[str, Any]) -> Any:
     return run(op, framework, fields, reason)
 
 
-set_setting(os.environ.get("SEQFUSE_FORMS") or "auto", "SEQFUSE_FORMS")
+_set_detour()

@@ -51,6 +51,7 @@ def _settings(found: Survey) -> Iterator[Problem]:
         "cuda_path": settings["cuda_path"] == "portable" and any("hopper" in gpu.kernels for gpu in found.gpus),
         "check": settings["check"] == "1",
         "trace": settings["trace"] == "1",
+        "forms": settings["forms"] == "always",
     }
     for name in filter(slowing.__getitem__, slowing):
         variable, cause = f"SEQFUSE_{name.upper()}", "The setting is meant for testing, and slows every call."

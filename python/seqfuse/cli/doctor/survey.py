@@ -26,7 +26,7 @@ from seqfuse.compat._shims import SHIMS
 ROOT = Path("/")  # where devices and system-wide installs are looked for
 TIMEOUT_S = 120.0  # of each child: a first import from a network disk can take a minute
 
-_SETTINGS = ("cpu_isa", "cuda_path", "check", "trace", "log")
+_SETTINGS = ("cpu_isa", "cuda_path", "check", "trace", "log", "forms")
 _CANN_HOMES = ("usr/local/Ascend/cann", "usr/local/Ascend/ascend-toolkit/latest")
 _CANN_VERSION_FILES = ("*-linux/ascend_toolkit_install.info", "compiler/version.info", "runtime/version.info")
 
