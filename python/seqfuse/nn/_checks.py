@@ -33,3 +33,10 @@ def expect_state(
         raise ValueError(f"{name}: got dtype {state.dtype}, expected {', '.join(others)}{' or ' * bool(others)}{last}")
     if state.device != device:
         raise ValueError(f"{name}: got device {state.device}, expected {device} like the layer")
+
+
+def count_slots(conv_state: Tensor) -> int:
+    FRAMEWORK.check(conv_state, "conv_state")
+    if conv_state.ndim != 3:
+        raise ValueError(f"conv_state: got shape {tuple(conv_state.shape)}, expected (slots, channels, width)")
+    return conv_state.shape[0]

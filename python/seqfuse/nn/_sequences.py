@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.frameworks.torch import FRAMEWORK
+from seqfuse.nn.norm import Device
 from seqfuse.ops._states import Snapshot
 from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 
@@ -75,6 +76,13 @@ def step_without_padding(step: Callable[[Tensor, Tensor | None], Tensor], token:
 
 # The layers' convolutions take tokens as (batch, length, channels), and a weight of (channels, 1, width). As in the
 # original layers, a state is (sequences, channels, width): one column wider than the convolution needs.
+
+
+def convolution(channels: int, width: int, bias: bool, device: Device, dtype: torch.dtype | None) -> torch.nn.Conv1d:
+    """The module that holds a convolution's parameters."""
+    return torch.nn.Conv1d(
+        channels, channels, width, padding=width - 1, groups=channels, bias=bias, device=device, dtype=dtype
+    )
 
 
 def convolve(

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.nn import _sequences as sequences
-from seqfuse.nn._checks import expect_size, expect_state, expect_tokens
+from seqfuse.nn._checks import count_slots, expect_size, expect_state, expect_tokens
 from seqfuse.nn._steps import init_step_bias
 from seqfuse.nn.norm import Device, RMSNorm
 from seqfuse.ops.gated_delta_rule import gated_delta_rule, gated_delta_rule_step
@@ -74,17 +73,15 @@ class GatedDeltaNetBase(nn.Module):
         def projection(features: int) -> nn.Linear:
             return nn.Linear(hidden_size, features, False, device, dtype)
 
-        def convolution(channels: int) -> nn.Conv1d:
-            padding = conv_size - 1
-            return nn.Conv1d(channels, channels, conv_size, 1, padding, 1, channels, conv_bias, "zeros", device, dtype)
-
         self._channels = (self.key_dim, self.key_dim, self.value_dim)
         self.q_proj, self.k_proj, self.v_proj = map(projection, self._channels)
         self.a_proj, self.b_proj = projection(self.num_v_heads), projection(self.num_v_heads)
         self.A_log = nn.Parameter(torch.empty(self.num_v_heads, device=device, dtype=torch.float32))
         self.dt_bias = nn.Parameter(torch.empty_like(self.A_log))
         if use_short_conv:
-            self.q_conv1d, self.k_conv1d, self.v_conv1d = map(convolution, self._channels)
+            self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+                sequences.convolution(channels, conv_size, conv_bias, device, dtype) for channels in self._channels
+            )
         if use_gate:
             self.g_proj = projection(self.value_dim)
         self.o_norm = RMSNorm(self.head_v_dim, eps=norm_eps, device=device, dtype=dtype)
@@ -236,9 +233,7 @@ class GatedDeltaNet(GatedDeltaNetBase):
         if not isinstance(cache, GatedDeltaNetCache):
             raise TypeError(f"cache: got {type(cache).__name__}, expected a GatedDeltaNetCache")
         conv_state, state = cache
-        if slots is None:
-            FRAMEWORK.check(conv_state, "conv_state")
-            slots = conv_state.shape[0]
+        slots = count_slots(conv_state) if slots is None else slots
         expect_state("conv_state", conv_state, self._conv_shape(slots), self.A_log.device)
         expect_state("recurrent_state", state, self._state_shape(slots), self.A_log.device, (torch.float32,))
         return Memory(conv_state.split(self._channels, dim=1) if self.use_short_conv else (), state)

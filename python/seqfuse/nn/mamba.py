@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqfuse.frameworks.torch import FRAMEWORK
-from seqfuse.nn._checks import expect_size, expect_state, expect_tokens
+from seqfuse.nn import _sequences as sequences
+from seqfuse.nn._checks import count_slots, expect_size, expect_state, expect_tokens
 from seqfuse.nn._mamba_inner import Options, Selection, Weights, mamba_inner, project
-from seqfuse.nn._sequences import snapshot
 from seqfuse.nn._steps import expect_step_range, init_step_bias
 from seqfuse.nn.norm import Device
-from seqfuse.ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from seqfuse.ops.selective_scan import selective_scan
 from seqfuse.ops.selective_state_update import selective_state_update
 
@@ -25,7 +23,42 @@ class MambaCache(NamedTuple):
     ssm_state: Tensor  # (slots, d_inner, d_state)
 
 
-class MambaBase(nn.Module):
+class StateSpaceLayer(nn.Module):
+    """What Mamba and Mamba-2 share: a cache, and the checks of it and of the tokens."""
+
+    d_model: int
+    conv1d: nn.Conv1d
+    D: nn.Parameter
+
+    def _cache_shapes(self, slots: int) -> tuple[tuple[int, ...], ...]:
+        raise NotImplementedError
+
+    def _step(self, token: Tensor, state_indices: Tensor | None, cache: MambaCache) -> Tensor:
+        """Mixes (batch, d_model), and moves a checked cache on in place."""
+        raise NotImplementedError
+
+    def _new_cache(self, slots: int, dtype: torch.dtype | None = None) -> MambaCache:
+        zeros, (conv_shape, ssm_shape) = self.conv1d.weight.new_zeros, self._cache_shapes(slots)
+        return MambaCache(zeros(conv_shape, dtype=dtype), zeros(ssm_shape, dtype=dtype or torch.float32))
+
+    def _checked_step(self, token: Tensor, state_indices: Tensor | None, cache: MambaCache) -> Tensor:
+        self._expect_input(token, "batch")
+        self._expect_cache(cache, token.shape[0] if state_indices is None else None)
+        return self._step(token, state_indices, cache)
+
+    def _expect_input(self, tokens: Tensor, *axes: str, name: str = "hidden_states") -> None:
+        expect_tokens(name, tokens, axes, "d_model", self.d_model)
+
+    def _expect_cache(self, cache: MambaCache, slots: int | None) -> None:
+        """Checks both states before either is written. Without `slots`, they may have any number."""
+        if not isinstance(cache, MambaCache):
+            raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
+        conv_shape, ssm_shape = self._cache_shapes(count_slots(cache.conv_state) if slots is None else slots)
+        expect_state("conv_state", cache.conv_state, conv_shape, self.D.device)
+        expect_state("ssm_state", cache.ssm_state, ssm_shape, self.D.device)
+
+
+class MambaBase(StateSpaceLayer):
     """The parameters and the maths. A subclass adds the calling convention."""
 
     def __init__(
@@ -62,9 +95,7 @@ class MambaBase(nn.Module):
 
         inner = self.d_inner
         self.in_proj = nn.Linear(d_model, 2 * inner, bias, device, dtype)
-        self.conv1d = nn.Conv1d(
-            inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, device=device, dtype=dtype
-        )
+        self.conv1d = sequences.convolution(inner, d_conv, conv_bias, device, dtype)
         self.x_proj = nn.Linear(inner, self.dt_rank + 2 * d_state, False, device, dtype)
         self.dt_proj = nn.Linear(self.dt_rank, inner, True, device, dtype)
         self.A_log = nn.Parameter(torch.empty(inner, d_state, device=device, dtype=torch.float32))
@@ -85,19 +116,15 @@ class MambaBase(nn.Module):
         self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device).log())
         self.D.fill_(1)
 
-    def _new_cache(self, slots: int, conv_dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> MambaCache:
-        zeros = self.conv1d.weight.new_zeros
-        return MambaCache(
-            zeros(slots, self.d_inner, self.d_conv, dtype=conv_dtype),
-            zeros(slots, self.d_inner, self.d_state, dtype=ssm_dtype or torch.float32),
-        )
+    def _cache_shapes(self, slots: int) -> tuple[tuple[int, ...], ...]:
+        return (slots, self.d_inner, self.d_conv), (slots, self.d_inner, self.d_state)
 
     def _mix(self, hidden_states: Tensor, cache: MambaCache | None) -> Tensor:
-        self._expect_input(hidden_states, "batch", "length")
+        """Both have been checked."""
         if cache is None and self.recompute:
             return self._fused(hidden_states)
-        if cache is not None and hidden_states.shape[1] == 1 and not torch.is_grad_enabled():
-            return self._step(hidden_states[:, 0], cache, None)[:, None]
+        if cache is not None and sequences.is_step(hidden_states, None):
+            return self._step(hidden_states[:, 0], None, cache)[:, None]
         return self._unfused(hidden_states, cache)
 
     def _fused(self, hidden_states: Tensor) -> Tensor:
@@ -120,44 +147,34 @@ class MambaBase(nn.Module):
         return mamba_inner(xz, weights, Selection(self.dt_proj.weight), Options())
 
     def _unfused(self, hidden_states: Tensor, cache: MambaCache | None) -> Tensor:
-        x, z = self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
+        x, z = self.in_proj(hidden_states).chunk(2, dim=2)
         past = state = None
         if cache is not None:
-            self._expect_cache(cache, x.shape[0])
-            past, state = snapshot(cache.conv_state[..., 1:], x.dtype), snapshot(cache.ssm_state, torch.float32)
-        u = causal_conv1d(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, activation="silu", initial_state=past)
-        delta, B, C = (each.transpose(1, 2) for each in self._select(u.transpose(1, 2)))
+            past, state = cache.conv_state, sequences.snapshot(cache.ssm_state, torch.float32)
+        u = sequences.convolve(x, self.conv1d, past, None)
+        delta, B, C = (each.mT for each in self._select(u))
         y, state = selective_scan(
-            u,
+            u.mT,
             delta,
             self._rates(),
             B,
             C,
             D=self.D.float(),
-            z=z,
+            z=z.mT,
             delta_bias=self.dt_proj.bias.float(),
             delta_softplus=True,
             initial_state=state,
             return_final_state=True,
         )
         if cache is not None:
-            latest = torch.cat((cache.conv_state, x.detach()[..., -self.d_conv :].to(cache.conv_state.dtype)), dim=2)
-            cache.conv_state.copy_(latest[..., -self.d_conv :])
+            cache.conv_state.copy_(sequences.state_after(x.detach(), self.d_conv, past, None))
             cache.ssm_state.copy_(state.detach())
-        out: Tensor = self.out_proj(y.transpose(1, 2))
+        out: Tensor = self.out_proj(y.mT)
         return out
 
-    def _step(self, token: Tensor, cache: MambaCache, state_indices: Tensor | None) -> Tensor:
-        self._expect_cache(cache, token.shape[0] if state_indices is None else None)
+    def _step(self, token: Tensor, state_indices: Tensor | None, cache: MambaCache) -> Tensor:
         x, z = self.in_proj(token).chunk(2, dim=1)
-        u = causal_conv1d_update(
-            x.to(cache.conv_state.dtype),
-            cache.conv_state,
-            self.conv1d.weight.squeeze(1),
-            self.conv1d.bias,
-            activation="silu",
-            state_indices=state_indices,
-        ).to(x.dtype)
+        u = sequences.convolve_step(x, self.conv1d, cache.conv_state, state_indices)
         delta, B, C = self._select(u)
         y = selective_state_update(
             cache.ssm_state,
@@ -183,18 +200,6 @@ class MambaBase(nn.Module):
     def _rates(self) -> Tensor:
         return -self.A_log.float().exp()
 
-    def _expect_input(self, hidden_states: Tensor, *axes: str) -> None:
-        expect_tokens("hidden_states", hidden_states, axes, "d_model", self.d_model)
-
-    def _expect_cache(self, cache: MambaCache, batch: int | None) -> None:
-        """Checks both states before either is written."""
-        if not isinstance(cache, MambaCache):
-            raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
-        FRAMEWORK.check(cache.conv_state, "conv_state")
-        slots = cache.conv_state.shape[:1] if batch is None else (batch,)
-        expect_state("conv_state", cache.conv_state, (*slots, self.d_inner, self.d_conv), self.D.device)
-        expect_state("ssm_state", cache.ssm_state, (*slots, self.d_inner, self.d_state), self.D.device)
-
 
 class Mamba(MambaBase):
     """The mixer of a Mamba block, with the parameters and the initialisation of mamba_ssm's.
@@ -214,6 +219,9 @@ class Mamba(MambaBase):
 
     def forward(self, hidden_states: Tensor, cache: MambaCache | None = None) -> Tensor:
         """Mixes (batch, length, d_model). With a cache it continues from that, and moves it on in place."""
+        self._expect_input(hidden_states, "batch", "length")
+        if cache is not None:
+            self._expect_cache(cache, hidden_states.shape[0])
         return self._mix(hidden_states, cache)
 
     def step(self, hidden_states: Tensor, cache: MambaCache, *, state_indices: Tensor | None = None) -> Tensor:
@@ -221,9 +229,8 @@ class Mamba(MambaBase):
 
         state_indices, int32 or int64 (batch), names each item's slot of the cache. A negative one is padding.
         """
-        self._expect_input(hidden_states, "batch")
-        return self._step(hidden_states, cache, state_indices)
+        return self._checked_step(hidden_states, state_indices, cache)
 
     def new_cache(self, slots: int) -> MambaCache:
         """The cache of `slots` sequences that have not begun. Its ssm_state is float32."""
-        return self._new_cache(slots, None, None)
+        return self._new_cache(slots)

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.nn import _sequences as sequences
-from seqfuse.nn._checks import expect_size, expect_state, expect_tokens
+from seqfuse.nn._checks import expect_size
 from seqfuse.nn._mamba2_inner import Options, Sizes, Weights, finish, mamba2_inner, scan
 from seqfuse.nn._steps import expect_step_range, init_step_bias
-from seqfuse.nn.mamba import MambaCache
+from seqfuse.nn.mamba import MambaCache, StateSpaceLayer
 from seqfuse.nn.norm import Device, RMSNorm
 from seqfuse.ops.selective_state_update import selective_state_update
 from seqfuse.ops.ssd import options_for
@@ -20,7 +19,7 @@ from seqfuse.ops.ssd import options_for
 NO_LIMIT = (0.0, math.inf)
 
 
-class Mamba2Base(nn.Module):
+class Mamba2Base(StateSpaceLayer):
     """The parameters and the maths. A subclass adds the calling convention."""
 
     def __init__(
@@ -72,11 +71,8 @@ class Mamba2Base(nn.Module):
         self.dt_limit, self.recompute = dt_limit, recompute
         self._sizes = Sizes(self.d_inner - self.d_ssm, self.nheads, headdim, ngroups, d_state)
 
-        channels = self._sizes.conv_channels()
         self.in_proj = nn.Linear(d_model, sum(self._sizes.parts()), bias, device, dtype)
-        self.conv1d = nn.Conv1d(
-            channels, channels, d_conv, padding=d_conv - 1, groups=channels, bias=conv_bias, device=device, dtype=dtype
-        )
+        self.conv1d = sequences.convolution(self._sizes.conv_channels(), d_conv, conv_bias, device, dtype)
         self.dt_bias = nn.Parameter(torch.empty(self.nheads, device=device, dtype=torch.float32))
         self.A_log = nn.Parameter(torch.empty_like(self.dt_bias))
         self.D = nn.Parameter(self.dt_bias.new_empty(self.d_ssm if D_has_hdim else self.nheads))
@@ -100,10 +96,6 @@ class Mamba2Base(nn.Module):
         init_step_bias(self.dt_bias, *self._dt_init)
         self.A_log.copy_(torch.empty_like(self.A_log, dtype=torch.float32).uniform_(*self.A_init_range).log())
         self.D.fill_(1)
-
-    def _new_cache(self, slots: int, conv_dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> MambaCache:
-        zeros, (conv_shape, ssm_shape) = self.conv1d.weight.new_zeros, self._cache_shapes(slots)
-        return MambaCache(zeros(conv_shape, dtype=conv_dtype), zeros(ssm_shape, dtype=ssm_dtype or torch.float32))
 
     def _mix(
         self, tokens: Tensor, cu_seqlens: Tensor | None, cache: MambaCache | None, seq_idx: Tensor | None = None
@@ -130,7 +122,6 @@ class Mamba2Base(nn.Module):
         return out
 
     def _step(self, token: Tensor, state_indices: Tensor | None, cache: MambaCache) -> Tensor:
-        """Mixes (batch, d_model), and moves the cache on in place."""
         weights, options = self._weights(), self._options()
         mlp, z, xBC, dt = self.in_proj(token).split(self._sizes.parts(), dim=-1)
         x, B, C = self._sizes.split_xBC(sequences.convolve_step(xBC, self.conv1d, cache.conv_state, state_indices))
@@ -171,18 +162,6 @@ class Mamba2Base(nn.Module):
 
     def _cache_shapes(self, slots: int) -> tuple[tuple[int, ...], ...]:
         return (slots, self._sizes.conv_channels(), self.d_conv), (slots, self.nheads, self.headdim, self.d_state)
-
-    def _expect_input(self, tokens: Tensor, *axes: str, name: str = "hidden_states") -> None:
-        expect_tokens(name, tokens, axes, "d_model", self.d_model)
-
-    def _expect_cache(self, cache: MambaCache, slots: int | None) -> None:
-        """Checks both states before either is written."""
-        if not isinstance(cache, MambaCache):
-            raise TypeError(f"cache: got {type(cache).__name__}, expected a MambaCache")
-        FRAMEWORK.check(cache.conv_state, "conv_state")
-        conv_shape, ssm_shape = self._cache_shapes(cache.conv_state.shape[0] if slots is None else slots)
-        expect_state("conv_state", cache.conv_state, conv_shape, self.D.device)
-        expect_state("ssm_state", cache.ssm_state, ssm_shape, self.D.device)
 
 
 class Mamba2(Mamba2Base):
@@ -234,10 +213,8 @@ class Mamba2(Mamba2Base):
 
         state_indices, int32 or int64 (batch), names each item's slot of the cache. A negative one is padding.
         """
-        self._expect_input(hidden_states, "batch")
-        self._expect_cache(cache, hidden_states.shape[0] if state_indices is None else None)
-        return self._step(hidden_states, state_indices, cache)
+        return self._checked_step(hidden_states, state_indices, cache)
 
     def new_cache(self, slots: int) -> MambaCache:
         """The cache of `slots` sequences that have not begun. Its ssm_state is float32."""
-        return self._new_cache(slots, None, None)
+        return self._new_cache(slots)

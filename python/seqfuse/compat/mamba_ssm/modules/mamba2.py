@@ -8,14 +8,13 @@ from torch import Tensor
 from seqfuse.compat._options import not_built
 from seqfuse.nn import _sequences as sequences
 from seqfuse.nn._checks import expect_size
-from seqfuse.nn.mamba import MambaCache
 from seqfuse.nn.mamba2 import NO_LIMIT, Mamba2Base
 from seqfuse.nn.norm import Device
 
-from ._cache import cache_in
+from ._cache import Stepping, cache_in
 
 
-class Mamba2(Mamba2Base):
+class Mamba2(Mamba2Base, Stepping):
     """Unlike the original, it also continues from a cache by more than one token, and a step obeys dt_limit."""
 
     def __init__(
@@ -110,17 +109,3 @@ class Mamba2(Mamba2Base):
         if seq_idx is None and sequences.is_step(u, cu_seqlens):
             return self._step(u[:, 0], None, cache)[:, None]
         return self._mix(u, cu_seqlens, cache, seq_idx)
-
-    def step(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        self._expect_input(hidden_states, "batch", "length")
-        if hidden_states.shape[1] != 1:
-            raise ValueError(f"hidden_states: got {hidden_states.shape[1]} tokens, expected 1")
-        cache = MambaCache(conv_state, ssm_state)
-        self._expect_cache(cache, len(hidden_states))
-        return self._step(hidden_states[:, 0], None, cache)[:, None], conv_state, ssm_state
-
-    def allocate_inference_cache(
-        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The states' size does not depend on max_seqlen. Without a dtype, ssm_state is float32."""
-        return self._new_cache(batch_size, dtype, dtype)

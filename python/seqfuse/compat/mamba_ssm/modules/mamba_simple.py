@@ -5,13 +5,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from seqfuse.nn.mamba import MambaBase, MambaCache
+from seqfuse.nn.mamba import MambaBase
 from seqfuse.nn.norm import Device
 
-from ._cache import cache_in
+from ._cache import Stepping, cache_in
 
 
-class Mamba(MambaBase):
+class Mamba(MambaBase, Stepping):
     """Unlike the original, it also continues from a cache by more than one token."""
 
     def __init__(
@@ -67,15 +67,3 @@ class Mamba(MambaBase):
         self._expect_input(hidden_states, "batch", "length")
         cache = None if inference_params is None else cache_in(inference_params, self, hidden_states.shape[0])
         return self._mix(hidden_states, cache)
-
-    def step(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        self._expect_input(hidden_states, "batch", "length")
-        if hidden_states.shape[1] != 1:
-            raise ValueError(f"hidden_states: got {hidden_states.shape[1]} tokens, expected 1")
-        return self._step(hidden_states[:, 0], MambaCache(conv_state, ssm_state), None)[:, None], conv_state, ssm_state
-
-    def allocate_inference_cache(
-        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The states' size does not depend on max_seqlen. Without a dtype, ssm_state is float32."""
-        return self._new_cache(batch_size, dtype, dtype)

@@ -56,7 +56,7 @@ class MHA(nn.Module):
         qkv = self.head_dim * (num_heads + 2 * self.num_heads_kv)
         self.in_proj = nn.Linear(embed_dim, qkv + self.mlp_dim, qkv_proj_bias, device, dtype)
         if d_conv:
-            self.conv1d = nn.Conv1d(qkv, qkv, d_conv, padding=d_conv - 1, groups=qkv, device=device, dtype=dtype)
+            self.conv1d = sequences.convolution(qkv, d_conv, True, device, dtype)
         self.out_proj = nn.Linear(
             self.head_dim * num_heads + self.mlp_dim // 2, embed_dim, out_proj_bias, device, dtype
         )
