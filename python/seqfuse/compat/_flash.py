@@ -32,6 +32,18 @@ def expect_axes(array: Array, name: str, *axes: str | int) -> None:
     raise ValueError(f"{name}: got shape {tuple(array.shape)}, expected ({', '.join(map(str, axes))})")
 
 
+def stacked_heads(qkv: Array, num_heads_q: int | None) -> tuple[int, int]:
+    """The query and the key heads of (batch, length, 3, heads, size), or with num_heads_q of all on one axis."""
+    if num_heads_q is None or len(getattr(qkv, "shape", ())) == 5:
+        expect_axes(qkv, "qkv", "batch", "length", 3, "heads", "head_size")
+        return qkv.shape[3], qkv.shape[3]
+    expect_axes(qkv, "qkv", "batch", "length", "num_heads_q + 2 * kv_heads", "head_size")
+    kv_heads = (qkv.shape[2] - num_heads_q) // 2
+    if min(num_heads_q, kv_heads) < 1 or num_heads_q + 2 * kv_heads != qkv.shape[2]:
+        raise ValueError(f"num_heads_q: got {num_heads_q}, expected qkv's {qkv.shape[2]} heads less 2 * kv_heads")
+    return num_heads_q, kv_heads
+
+
 def as_batch(array: Array, name: str, cu_seqlens: Array) -> Array:
     """Packed rows as a batch of 1. Without boundaries, `array` is a batch already."""
     if cu_seqlens is None:

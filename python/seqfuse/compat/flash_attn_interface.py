@@ -7,7 +7,7 @@ and the greatest lengths only steer the original's schedule, so they change noth
 from collections.abc import Sequence
 from typing import Any
 
-from seqfuse.compat._flash import as_batch, attend_to_stack, expect_axes, refuse_fp8
+from seqfuse.compat._flash import as_batch, attend_to_stack, refuse_fp8, stacked_heads
 from seqfuse.compat._flash3_cache import flash_attn_combine as flash_attn_combine
 from seqfuse.compat._flash3_cache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from seqfuse.compat._flash3_cache import get_scheduler_metadata as get_scheduler_metadata
@@ -117,14 +117,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """qkv is (batch, length, 3, heads, size), or with num_heads_q (batch, length, num_heads_q + 2 * kv_heads, size)."""
     refuse_fp8(qkv, None, q_descale, k_descale, v_descale)
-    if num_heads_q is None or len(qkv.shape) == 5:
-        expect_axes(qkv, "qkv", "batch", "length", 3, "heads", "head_size")
-        kv_heads = qkv.shape[3]
-    else:
-        expect_axes(qkv, "qkv", "batch", "length", "num_heads_q + 2 * kv_heads", "head_size")
-        kv_heads = (qkv.shape[2] - num_heads_q) // 2
-        if min(num_heads_q, kv_heads) < 1 or num_heads_q + 2 * kv_heads != qkv.shape[2]:
-            raise ValueError(f"num_heads_q: got {num_heads_q}, expected qkv's {qkv.shape[2]} heads less 2 * kv_heads")
+    _, kv_heads = stacked_heads(qkv, num_heads_q)
     results = attend_to_stack(
         qkv,
         None,

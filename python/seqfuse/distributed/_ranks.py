@@ -36,10 +36,6 @@ class Ranks(NamedTuple):
     def is_first(self) -> bool:
         return self.rank == 0
 
-    @property
-    def is_last(self) -> bool:
-        return self.rank == self.size - 1
-
     def reversed(self) -> "Ranks":
         return Ranks(self.group, self.size - 1 - self.rank, self.size, not self.backwards)
 

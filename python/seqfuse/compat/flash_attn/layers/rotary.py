@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.compat._flash import as_batch, expect_axes
+from seqfuse.compat._flash import as_batch, expect_axes, stacked_heads
 from seqfuse.ops.rotary import rotary
 from seqfuse.reference.rotary import turn
 
@@ -48,14 +48,7 @@ def apply_rotary_emb_qkv_(
     num_heads_q: int | None = None,
 ) -> Any:
     """Turns q and k in place. qkv is (batch, length, 3, heads, size), or with num_heads_q has its heads on one axis."""
-    if num_heads_q is None or qkv.ndim == 5:
-        expect_axes(qkv, "qkv", "batch", "length", 3, "heads", "head_size")
-        heads = kv_heads = qkv.shape[3]
-    else:
-        expect_axes(qkv, "qkv", "batch", "length", "num_heads_q + 2 * kv_heads", "head_size")
-        heads, kv_heads = num_heads_q, (qkv.shape[2] - num_heads_q) // 2
-        if min(heads, kv_heads) < 1 or heads + 2 * kv_heads != qkv.shape[2]:
-            raise ValueError(f"num_heads_q: got {num_heads_q}, expected qkv's {qkv.shape[2]} heads less 2 * kv_heads")
+    heads, kv_heads = stacked_heads(qkv, num_heads_q)
     key_tables = (cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)
 
     def parts(whole: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:

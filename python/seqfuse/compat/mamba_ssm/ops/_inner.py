@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from seqfuse.compat._dtypes import widened
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.nn._mamba_inner import Options, Selection, Weights, mamba_inner
 from seqfuse.reference.mamba import mamba_inner as reference
@@ -54,8 +54,8 @@ def _with_peer_signature(inner: Inner, name: str, doc: str) -> Callable[..., Ten
             "dt_rms_weight": dt_rms_weight,
         }
         _check(given)  # torch.compile cannot trace locals()
-        A, D, delta_bias = map(_widened, (A, D, delta_bias))
-        B, C = (_widened(each) if each is not None and each.ndim == 2 else each for each in (B, C))
+        A, D, delta_bias = map(widened, (A, D, delta_bias))
+        B, C = (widened(each) if each is not None and each.ndim == 2 else each for each in (B, C))
         conv = conv1d_weight.squeeze(1)
         weights = Weights(conv, conv1d_bias, x_proj_weight, A, D, delta_bias, out_proj_weight, out_proj_bias)
         selection = Selection(
@@ -109,7 +109,3 @@ def _check(given: dict[str, Any]) -> None:
             expect(name, size=size)
     if given["checkpoint_lvl"] not in (0, 1):
         raise ValueError(f"checkpoint_lvl: got {given['checkpoint_lvl']!r}, expected 0 or 1")
-
-
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
