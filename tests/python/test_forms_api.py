@@ -132,6 +132,8 @@ def test_verify_on_another_device(capsys):
         ("attention", attention_inputs, {"mask": torch.ones(9, 12)}),
         ("attention", attention_inputs, {"sinks": [1.0]}),
         ("attention", attention_inputs, {"key_lengths": torch.tensor([3, 13])}),
+        ("attention", attention_inputs, {"key_starts": torch.tensor([3, 13])}),
+        ("attention", attention_inputs, {"page_table": torch.tensor([[0, 1], [1, 2]])}),
         ("attention", lambda: attention_inputs(packed="qk"), {"cu_seqlens_k": ENDS}),
         ("gated_delta_rule", lambda: DELTA_RULE.inputs("cpu"), {"g": randn(2, 70, 3)}),
         ("ssd", lambda: SSD.inputs("cpu", lengths=[1, 2]), {"cu_seqlens": ENDS + 1}),

@@ -11,7 +11,7 @@ from torch import Tensor
 from seqfuse._forms import checks
 from seqfuse._forms.spans import Fields
 
-_ROWS = ", the rows of that sequence"
+_ENDS, _STARTS = ", the rows of that sequence", ", where that sequence's keys end"  # what a limit is
 _BY_ROW = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
 _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "query_lengths", "key_lengths", "key_starts", "cache_rows", "page_table")
 
@@ -79,7 +79,7 @@ def runs_of(call: Fields) -> list[Run]:
             key_item = checks.between("cache_rows", cache_rows[index], index, 0, items - 1)
         if table is not None and key_rows.start < key_rows.stop:
             for page in range(key_rows.start // keys, (key_rows.stop - 1) // keys + 1):
-                checks.between("page_table", table[index][page], index * len(table[0]) + page, 0, items - 1)
+                checks.between("page_table", table[index][page], (index, page), 0, items - 1)
         if query_rows.start < query_rows.stop and call.q.numel():
             pages = None if table is None else call.page_table[index]
             runs.append(Run(_one(index), _one(item), query_rows, _one(key_item), key_rows, pages))
@@ -100,8 +100,8 @@ def _sequences(
     ends, starts = (None if each is None else each.tolist() for each in (ends, starts))
     found = []
     for index, (item, first, size) in enumerate(slots):
-        end = size if ends is None else checks.between(ends_name, ends[index], index, 0, size, _ROWS)
-        start = 0 if starts is None else checks.between("key_starts", starts[index], index, 0, end, _ROWS)
+        end = size if ends is None else checks.between(ends_name, ends[index], index, 0, size, _ENDS)
+        start = 0 if starts is None else checks.between("key_starts", starts[index], index, 0, end, _STARTS)
         found.append((item, slice(first + start, first + end)))
     return found
 

@@ -59,9 +59,10 @@ def slots(name: str, tensor: Tensor, count: int) -> list[int]:
     return values
 
 
-def between(name: str, value: int, position: int, least: int, most: int, meaning: str = "") -> int:
+def between(name: str, value: int, position: int | tuple[int, int], least: int, most: int, meaning: str = "") -> int:
     if not least <= value <= most:
-        raise ValueError(f"{name}: got {value} at position {position}, expected {least} to {most}{meaning}")
+        place = f"position {position}" if isinstance(position, int) else position
+        raise ValueError(f"{name}: got {value} at {place}, expected {least} to {most}{meaning}")
     return value
 
 

@@ -78,7 +78,7 @@ def _places(call: Fields, tokens: _Tokens) -> tuple[Tensor, Tensor]:
     pages = call.page_table.cpu().long()[tokens.sequences, rows // size]
     if (stray := (pages < 0) | (pages >= items)).any():
         page, sequence, index = (int(each[stray][0]) for each in (pages, tokens.sequences, rows // size))
-        raise ValueError(f"page_table: got {page} at ({sequence}, {index}), expected 0 to {items - 1}")
+        checks.between("page_table", page, (sequence, index), 0, items - 1)
     return pages, rows % size
 
 
