@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+import bytecode  # noqa: F401
+
 pytest.register_assert_rewrite("helpers")
 
 import hypothesis  # noqa: E402
