@@ -3,15 +3,21 @@
 
 #include <Python.h>
 
+#include <chrono>
+#include <exception>
 #include <memory>
+#include <thread>
 
 namespace sf::python {
 
 // Thrown when a Python exception has been set; caught where control returns to the interpreter.
 struct PythonError {};
 
+// Once the interpreter is shutting down, this thread may be unwinding without the GIL: see from_python().
 struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
+  void operator()(PyObject* object) const {
+    if (Py_IsInitialized() != 0) Py_DECREF(object);
+  }
 };
 
 using Object = std::unique_ptr<PyObject, Release>;
@@ -37,14 +43,19 @@ Object call_method(PyObject* object, PyObject* name, Args*... args) {
 }
 
 // Runs the body of a function that Python calls.
+//
+// Before 3.14, CPython ends a daemon thread that wants the GIL during shutdown by unwinding its stack. Catching that
+// aborts the process when the handler is left, so the thread stays there, asleep, as later releases would have it.
 template <class Body>
 PyObject* from_python(const Body& body) noexcept {
   try {
     return body().release();
   } catch (const PythonError&) {
     return nullptr;
-  } catch (...) {
+  } catch (const std::exception&) {
     return PyErr_NoMemory();  // the only other thing that the binding's own code throws
+  } catch (...) {
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
   }
 }
 
