@@ -51,6 +51,16 @@ void read_geometry(const DLTensor& source, Tensor& tensor) {
   }
 }
 
+// A stride that leads to no element may be anything, but plans and kernels compute with it all the same. An empty
+// tensor keeps only a stride of 1, which tells its layout.
+void tame_idle_strides(Tensor& tensor, bool is_empty) {
+  constexpr int64_t kFar = int64_t{1} << 32;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    int64_t& stride = tensor.strides[axis];
+    if (is_empty ? stride != 1 : tensor.shape[axis] == 1 && (stride < 0 || stride > kFar)) stride = 0;
+  }
+}
+
 }  // namespace
 
 void append(std::string& text, DeviceId device) { text += device.is_cuda ? concat("cuda:", device.index) : "cpu"; }
@@ -74,7 +84,9 @@ Tensor view(const DLTensor* tensor, const char* name, std::initializer_list<DTyp
                 .dtype = checked_dtype(tensor->dtype, name, dtypes),
                 .device = checked_device(tensor->device, name)};
   read_geometry(*tensor, result);
-  if (result.elements() == 0) return result;
+  const bool is_empty = result.elements() == 0;
+  tame_idle_strides(result, is_empty);
+  if (is_empty) return result;
 
   if (tensor->data == nullptr) invalid(name, "got a null data pointer, expected ", result.elements(), " elements");
   result.data = static_cast<char*>(tensor->data) + tensor->byte_offset;

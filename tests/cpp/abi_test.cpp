@@ -3,11 +3,13 @@
 
 #include <cmath>
 #include <cstddef>
+#include <limits>
 #include <seqfuse/seqfuse.hpp>
 #include <thread>
 #include <type_traits>
 #include <vector>
 
+#include "core/tensor.hpp"
 #include "support/host_tensor.hpp"
 
 namespace sf::test {
@@ -205,6 +207,17 @@ TEST_F(Abi, TheWrapperRunsAndThrows) {
     EXPECT_EQ(error.argument(), "v");
     EXPECT_THAT(error.what(), HasSubstr("expected (batch=2, keys=5, kv_heads=2, value_size)"));
   }
+}
+
+TEST(Tensor, TamesStridesThatLeadToNoElement) {
+  constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
+  const auto strides_of = [](std::vector<int64_t> shape, std::vector<int64_t> strides) {
+    const float data[8] = {};
+    const seqfuse::TensorView given(data, seqfuse::kFloat32, std::move(shape), std::move(strides));
+    return describe(view(given, "x", {DType::kFloat32}).strides, 4);
+  };
+  EXPECT_EQ(strides_of({1, 1, 1, 8}, {kMost, -kMost - 1, 8, 1}), "(0, 0, 8, 1)");
+  EXPECT_EQ(strides_of({2, 0, 3, 8}, {-64, kMost, 8, 1}), "(0, 0, 0, 1)");
 }
 
 TEST(TensorView, OwnsItsShapeAndStrides) {
