@@ -164,6 +164,12 @@ def test_a_sound_machine_with_a_gpu(machine, arch, kernels):
     assert (machine.report["driver"]["cuda"], machine.report["torch"]["threads"]) == ("13.0", 3)
 
 
+def test_a_cpu_without_any_of_the_instruction_sets(machine, monkeypatch):
+    monkeypatch.setattr(_native, "cpu_isas", "")
+    assert "SSE4.2" in machine.doctor("cpu_unsupported")["cause"]
+    assert (machine.report["cpu"]["isas"], machine.report["cpu"]["isa"]) == ([], None)
+
+
 def test_torch_missing_old_or_broken(machine):
     machine.remove("torch")
     assert machine.doctor("torch_missing?")["fix"] == "pip install torch"
