@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("helpers")
 import hypothesis  # noqa: E402
 import torch  # noqa: E402
 
+import references  # noqa: E402
 import seqfuse  # noqa: E402
 from helpers import Backend, PoisonedAllocator  # noqa: E402
 
@@ -33,6 +34,8 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    places = {}  # a test's runs on each back end follow one another, so that they can share their references
+    items.sort(key=lambda item: places.setdefault(references.group_of(item), len(places)))
     for item in items:
         if not item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.cpu)
@@ -41,7 +44,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start():
+def _fresh_start(request):
+    references.begin(request.node)
     torch.manual_seed(0)
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2 << 30:

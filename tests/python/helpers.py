@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 
+import references
 from seqfuse.frameworks.torch import FRAMEWORK
 
 
@@ -88,11 +89,16 @@ def run_with_gradients(function, inputs, upstream):
     return results | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
 
+def run_reference(reference, inputs, upstream):
+    """run_with_gradients, once for all instruction sets."""
+    return references.once(run_with_gradients, reference, inputs, upstream)
+
+
 def assert_matches_reference(function, reference, inputs, upstream, floors=None):
     """Holds every result of run_with_gradients to the error bound, and returns them."""
     actual = run_with_gradients(function, inputs, upstream)
-    plain = run_with_gradients(reference, inputs, upstream)
-    exact = run_with_gradients(reference, {name: widen(value) for name, value in inputs.items()}, upstream)
+    plain = run_reference(reference, inputs, upstream)
+    exact = run_reference(reference, {name: widen(value) for name, value in inputs.items()}, upstream)
     for name, value in actual.items():
         assert_within_bound(value, exact[name], plain[name], name, floor=(floors or {}).get(name, 0.0))
     return actual

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import randn, run_with_gradients, widen
+from helpers import randn, run_reference, run_with_gradients, widen
 from scan_cases import changed
 from seqfuse.reference.gated_delta_rule import gated_delta_rule as delta_rule_reference
 from seqfuse.reference.ssd import ssd as ssd_reference
@@ -108,7 +108,7 @@ class Scan:
         def prepare(tensors):
             return {name: widen(each).to(device) if torch.is_tensor(each) else each for name, each in tensors.items()}
 
-        return run_with_gradients(self.reference, prepare(inputs), prepare(upstream))
+        return run_reference(self.reference, prepare(inputs), prepare(upstream))
 
     def check(self, inputs, upstream=None, function=None):
         """Holds the outputs and every gradient to their bounds, and returns them."""

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import seqfuse
-from helpers import assert_within_bound, randn, run_with_gradients, widen
+from helpers import assert_within_bound, randn, run_reference, run_with_gradients, widen
 from seqfuse.reference.selective_scan import selective_scan as reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -83,8 +83,8 @@ def check(inputs, upstream=None, function=seqfuse.selective_scan, oracle=referen
     """Holds the outputs and every gradient to the error bound, and returns them."""
     upstream = upstream or upstream_for(inputs)
     actual = run_with_gradients(function, inputs, upstream)
-    plain = run_with_gradients(oracle, inputs, upstream)
-    exact = run_with_gradients(oracle, changed(inputs, widen), upstream)
+    plain = run_reference(oracle, inputs, upstream)
+    exact = run_reference(oracle, changed(inputs, widen), upstream)
     for name, value in actual.items():
         size = exact[name].abs().max().item() if value.numel() else 0
         assert_within_bound(value, exact[name], plain[name], name, floor=SCATTER * size)

@@ -54,8 +54,10 @@ def test_utils():
     ids=["512", "default"],
 )
 def test_the_layer_matches_float64(device, sizes):
+    length = 128
+    if device == "cpu":  # where PyTorch's bfloat16 projections are very slow: the same heads, but fewer features
+        sizes, length = sizes | {"hidden_size": 64, "num_heads": 2}, 66
     layer = find("layers.GatedDeltaNet")(**sizes).to(device, BF16)
-    length = 128 if sizes or device == "cuda" else 66  # the loop in float64 keeps 13 MB for each token
     check_layer(layer, randn(1, length, layer.hidden_size, dtype=BF16, device=device))
 
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+import references
 from helpers import PoisonedAllocator, assert_same_bits, assert_within_bound
+from seqfuse.reference.rotary import rotary
 
 EXACT = torch.tensor([1.0, -torch.inf], dtype=torch.float64)
 PLAIN = torch.tensor([1.01, -torch.inf])
@@ -32,3 +34,16 @@ def test_a_write_beside_a_poisoned_tensor_is_caught(offset):
     tensor.as_strided((1,), (1,), tensor.storage_offset() + offset).zero_()
     with pytest.raises(AssertionError, match="wrote outside"):
         allocator.check()
+
+
+def test_a_reference_is_reused_only_for_the_very_same_inputs(monkeypatch):
+    monkeypatch.setattr(references, "_sharing", True)
+    runs, x = [], torch.zeros(2, 2)
+
+    def run(function, inputs):
+        runs.append(inputs)
+        return {"run": torch.tensor(len(runs))}
+
+    changes = [{}, {"x": x.clone()}, {"x": -x}, {"x": x.T}, {"x": x.int()}, {"x": x.view(4)}, {"inverse": True}, {}]
+    found = [int(references.once(run, rotary, {"x": x} | change)["run"]) for change in changes]
+    assert found == [1, 1, 2, 3, 4, 5, 6, 1]
