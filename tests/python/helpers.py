@@ -66,6 +66,24 @@ def assert_same_bits(actual, expected, name="result"):
     assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)), f"{name}: the bits differ"
 
 
+def assert_same_results(actual, expected):
+    for name, value in expected.items():
+        assert_same_bits(actual[name], value, name)
+
+
+def assert_threads_change_no_bit(run):
+    """`run` returns a dict of results on the CPU."""
+    before, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 3, 5):
+            torch.set_num_threads(count)
+            results.append(run())
+    finally:
+        torch.set_num_threads(before)
+    for each in results[1:]:
+        assert_same_results(each, results[0])
+
+
 def run_with_gradients(function, inputs, upstream):
     """Calls function(**inputs) and backpropagates `upstream`, a dict from each output's name to its gradient or None.
 

@@ -8,18 +8,20 @@ import torch
 import attention_cases
 import seqfuse
 from attention_cases import HEAD_SIZES, Problem, reference
-from helpers import assert_same_bits, require_memory, surrounded_by_nan, with_huge_stride
+from helpers import (
+    assert_same_bits,
+    assert_same_results,
+    assert_threads_change_no_bit,
+    require_memory,
+    surrounded_by_nan,
+    with_huge_stride,
+)
 from seqfuse.frameworks.torch import FRAMEWORK
 
 backend, device, gpu_path = attention_cases.backend, attention_cases.device, attention_cases.gpu_path
 
 each_head_size = pytest.mark.parametrize("head_size", HEAD_SIZES)
 each_mask = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-
-
-def assert_same_results(actual, expected):
-    for name, value in actual.items():
-        assert_same_bits(value, expected[name], name)
 
 
 def in_memory_order(*order):
@@ -249,13 +251,5 @@ class TestSameBits:
 
     def test_any_number_of_cpu_threads(self):
         problem = Problem(300, 600, dtype=torch.float32, batch=1, heads=3, kv_heads=3, causal=True)
-        tensors, before = problem.tensors(), torch.get_num_threads()
-        results = []
-        try:
-            for threads in (1, 2, 5):
-                torch.set_num_threads(threads)
-                results.append(problem.run(*tensors))
-        finally:
-            torch.set_num_threads(before)
-        assert_same_results(results[1], results[0])
-        assert_same_results(results[2], results[0])
+        tensors = problem.tensors()
+        assert_threads_change_no_bit(lambda: problem.run(*tensors))

@@ -6,7 +6,14 @@ import torch
 import attention_cases
 import seqfuse
 from attention_options import Case, check, judge, references_of, run
-from helpers import assert_same_bits, require_memory, surrounded_by_nan, with_huge_stride
+from helpers import (
+    assert_same_bits,
+    assert_same_results,
+    assert_threads_change_no_bit,
+    require_memory,
+    surrounded_by_nan,
+    with_huge_stride,
+)
 
 backend, device, gpu_path = attention_cases.backend, attention_cases.device, attention_cases.gpu_path
 
@@ -24,11 +31,6 @@ FAMILIES = {
     "fp32": Case(40, 70, 20, torch.float32, packed="qk", bias="111k", sinks=True),
 }
 each_family = pytest.mark.parametrize("case", FAMILIES.values(), ids=FAMILIES)
-
-
-def assert_same_results(actual, expected):
-    for name, value in actual.items():
-        assert_same_bits(value, expected[name], name)
 
 
 def changed(arguments, change, names=None):
@@ -326,14 +328,8 @@ class TestSameBits:
 
     @each_family
     def test_any_number_of_cpu_threads(self, case):
-        arguments, before, results = case.arguments(), torch.get_num_threads(), []
-        try:
-            for threads in (1, 5):
-                torch.set_num_threads(threads)
-                results.append(run(arguments))
-        finally:
-            torch.set_num_threads(before)
-        assert_same_results(*results)
+        arguments = case.arguments()
+        assert_threads_change_no_bit(lambda: run(arguments))
 
     @each_family
     def test_a_graph_follows_its_index_tensors(self, gpu_path, case):

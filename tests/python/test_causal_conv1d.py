@@ -11,6 +11,8 @@ import seqfuse
 from conv_cases import DTYPES, LAYOUTS, check, in_layout, make_case, random_ids
 from helpers import (
     assert_same_bits,
+    assert_same_results,
+    assert_threads_change_no_bit,
     assert_within_bound,
     randn,
     run_with_gradients,
@@ -29,11 +31,6 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 def run(inputs, upstream):
     return run_with_gradients(seqfuse.causal_conv1d, inputs, upstream)
-
-
-def assert_same_results(actual, expected):
-    for name, value in expected.items():
-        assert_same_bits(actual[name], value, name)
 
 
 def test_reference_is_the_recurrence():
@@ -210,13 +207,9 @@ def test_fifty_backward_runs_give_the_same_bits(device, layout):
 
 
 @each_layout
-def test_cpu_bits_do_not_depend_on_the_threads(layout, monkeypatch):
+def test_cpu_bits_do_not_depend_on_the_threads(layout):
     inputs, upstream = make_case("cpu", 4, 48, 700, layout=layout)
-    results = []
-    for threads in (1, 3):
-        monkeypatch.setattr(FRAMEWORK, "threads", lambda threads=threads: threads)
-        results.append(run(inputs, upstream))
-    assert_same_results(*results)
+    assert_threads_change_no_bit(lambda: run(inputs, upstream))
 
 
 @pytest.mark.sanitize

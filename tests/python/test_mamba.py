@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from helpers import assert_same_bits, assert_within_bound, randn, run_with_gradients, surrounded_by_nan, widen
+from layer_cases import results_of
 from seqfuse.nn import LayerNorm, Mamba, MambaCache, RMSNorm
 from seqfuse.reference.mamba import mamba as reference
 
@@ -22,15 +23,6 @@ def make_layer(device, dtype=F32, **options):
         layer.x_proj.weight.mul_(6)
         layer.D.uniform_(-1, 1)
     return layer
-
-
-def results_of(layer, x, dout):
-    """The output, and the gradients of x and every parameter."""
-
-    def call(x, **parameters):
-        return torch.func.functional_call(layer, parameters, (x,))
-
-    return run_with_gradients(call, {"x": x, **layer.state_dict()}, {"out": dout})
 
 
 def reference_results(layer, x, dout, convert=lambda tensor: tensor):

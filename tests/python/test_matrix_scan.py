@@ -6,7 +6,13 @@ import torch
 from hypothesis import strategies
 
 import seqfuse
-from helpers import assert_same_bits, require_memory, run_with_gradients, surrounded_by_nan
+from helpers import (
+    assert_same_bits,
+    assert_threads_change_no_bit,
+    require_memory,
+    run_with_gradients,
+    surrounded_by_nan,
+)
 from matrix_scan_cases import BF16, F16, F32, ODD_SIZES, SIZES, assert_accurate, both_scans
 from scan_cases import VIEWS, changed
 
@@ -297,15 +303,8 @@ def test_repeats_give_the_same_bits_on_a_busy_gpu(scan, sizes, batch, length, he
 
 def test_cpu_bits_do_not_depend_on_the_thread_count(scan):
     inputs = scan.inputs("cpu", batch=1, length=300, heads=6)
-    upstream, threads, runs = scan.upstream(inputs), torch.get_num_threads(), []
-    try:
-        for count in (1, 5):
-            torch.set_num_threads(count)
-            runs.append(scan.run(inputs, upstream))
-    finally:
-        torch.set_num_threads(threads)
-    for name, value in runs[1].items():
-        assert_same_bits(value, runs[0][name], name)
+    upstream = scan.upstream(inputs)
+    assert_threads_change_no_bit(lambda: scan.run(inputs, upstream))
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import seqfuse
 from helpers import (
     assert_matches_reference,
     assert_same_bits,
+    assert_threads_change_no_bit,
     randn,
     run_with_gradients,
     surrounded_by_nan,
@@ -70,29 +71,8 @@ def test_every_kernel_matches_float64(backend, dtype, variant, kind):
 @KINDS
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_widths_around_every_tile(backend, dtype, kind):
-    for features in (
-        3,
-        7,
-        8,
-        9,
-        15,
-        16,
-        17,
-        63,
-        65,
-        248,
-        256,
-        264,
-        512,
-        520,
-        1025,
-        2049,
-        4096,
-        4104,
-        8192,
-        8200,
-        20000,
-    ):
+    narrow = (3, 7, 8, 9, 15, 16, 17, 63, 65, 248, 256, 264, 512, 520)
+    for features in (*narrow, 1025, 2049, 4096, 4104, 8192, 8200, 20000):
         check(kind, *make(backend.device, 5, features, dtype=dtype, gate=True))
 
 
@@ -251,15 +231,7 @@ def test_repeats_give_the_same_bits(device, variant):
 
 def test_the_thread_count_changes_no_bit():
     inputs, upstream = make("cpu", 300, 512, gate=True)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(run_with_gradients(seqfuse.layer_norm, inputs, upstream))
-    finally:
-        torch.set_num_threads(threads)
-    for name, value in results[0].items():
-        assert_same_bits(value, results[1][name], name)
+    assert_threads_change_no_bit(lambda: run_with_gradients(seqfuse.layer_norm, inputs, upstream))
 
 
 def test_numpy_arrays():

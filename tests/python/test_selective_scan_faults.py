@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import assert_same_bits, run_with_gradients, surrounded_by_nan
+from helpers import assert_same_bits, assert_threads_change_no_bit, run_with_gradients, surrounded_by_nan
 from scan_cases import BY_TOKEN, DTYPES, VIEWS, changed, channel_last, check, scan_inputs, upstream_for
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.ops.selective_scan import selective_scan_backward, selective_scan_forward
@@ -264,16 +264,7 @@ def test_fifty_runs_give_the_same_bits(backend, shape):
 def test_cpu_bits_do_not_depend_on_the_thread_count():
     inputs = scan_inputs("cpu", 3, 300, 150)
     upstream = upstream_for(inputs)
-    threads = torch.get_num_threads()
-    runs = []
-    try:
-        for count in (1, 5):
-            torch.set_num_threads(count)
-            runs.append(both_passes(inputs, upstream))
-    finally:
-        torch.set_num_threads(threads)
-    for name, value in runs[1].items():
-        assert_same_bits(value, runs[0][name], name)
+    assert_threads_change_no_bit(lambda: both_passes(inputs, upstream))
 
 
 @pytest.mark.gpu
