@@ -45,8 +45,11 @@ __device__ __forceinline__ void probe(const TileProbe& params) {
   finish<0>(ats);
 
   const int warp = ptx::warp_in_group();
-  for (int time = 0; time < 2; ++time) shared.sb[warp].add_to_global(params.sb + warp * 16 * kProbeDepth, sb);
-  shared.ats[warp].add_to_global(params.ats + warp * 16 * N, ats);
+  shared.sb[warp].store(sb);
+  shared.ats[warp].store(ats);
+  ptx::fence_async_shared();
+  for (int time = 0; time < 2; ++time) shared.sb[warp].add_to_global(params.sb + warp * 16 * kProbeDepth);
+  shared.ats[warp].add_to_global(params.ats + warp * 16 * N);
   shared.ats[warp].drain();
   if constexpr (N % 32 == 0) {
     rounded.unpack(s);

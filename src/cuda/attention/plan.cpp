@@ -12,7 +12,6 @@ namespace {
 
 void expect_countable(const Attention& p) {
   constexpr int64_t kTileRows = 64;
-  constexpr int64_t kMaxTiles = int64_t{1} << 30;
   for (const auto& [name, length] : {std::pair("q", p.queries), std::pair("k", p.keys)}) {
     if (length >= kMaxLength) unsupported(name, "got length ", length, ", expected under 2^29 on a GPU");
     if (p.batch * p.heads >= kMaxTiles / std::max<int64_t>(ceil_div(length, kTileRows), 1)) {

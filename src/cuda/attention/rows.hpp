@@ -13,6 +13,7 @@ namespace sf::cuda::attention {
 
 // Lengths and counts of sequences stay under this, so that sums of three fit an int.
 inline constexpr int64_t kMaxLength = int64_t{1} << 29;
+inline constexpr int64_t kMaxTiles = int64_t{1} << 30;
 
 // A (batch, length, heads, ...) tensor that threads address themselves. Strides are in elements.
 struct Rows {

@@ -21,13 +21,6 @@ __device__ __forceinline__ void load_box(void* target, const TensorMap& map, Cor
       : "memory");
 }
 
-// Brings a box into L2.
-__device__ __forceinline__ void prefetch_box(const TensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
-               "r"(at.row), "r"(at.head), "r"(at.batch)
-               : "memory");
-}
-
 // Addresses and size are multiples of 16 bytes, here and below.
 __device__ __forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/math.cuh"
+#include "cuda/tile/layout.hpp"
 
 namespace sf::cuda {
 
@@ -13,9 +14,6 @@ inline constexpr bool kHopperPath = true;
 #else
 inline constexpr bool kHopperPath = false;
 #endif
-
-inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kWarpgroupWarps = 4;
 
 namespace ptx {
 

@@ -15,10 +15,11 @@ class Channel {
  public:
   static __device__ __forceinline__ uint32_t stage(uint32_t item) { return item % kStages; }
 
-  __device__ __forceinline__ void init(int reading_warps) {
+  // A reader is a warp that calls release(), or a thread that calls release_own().
+  __device__ __forceinline__ void init(int readers) {
     for (int index = 0; index < kStages; ++index) {
       full_[index].init(1);
-      free_[index].init(reading_warps);
+      free_[index].init(readers);
     }
   }
 
@@ -37,13 +38,13 @@ class Channel {
 
   __device__ __forceinline__ void wait_full(uint32_t item) { full_[stage(item)].wait(parity(item)); }
 
-  // A whole warp calls this once it has read the item.
+  // A whole warp calls this once its products have read the item.
   __device__ __forceinline__ void release(uint32_t item) {
-    if (ptx::lane() == 0) release_alone(item);
+    if (ptx::lane() == 0) release_own(item);
   }
 
-  // For a reader that is a single thread.
-  __device__ __forceinline__ void release_alone(uint32_t item) { free_[stage(item)].arrive(); }
+  // For an item that threads load from themselves: each one's arrival orders its own loads.
+  __device__ __forceinline__ void release_own(uint32_t item) { free_[stage(item)].arrive(); }
 
  private:
   static __device__ __forceinline__ uint32_t parity(uint32_t item) { return item / kStages % 2; }
@@ -53,20 +54,19 @@ class Channel {
 };
 
 // Makes kGroups warpgroups start their products in rotation, so that one's arithmetic runs under the next one's
-// products. Uses named barriers 1 to kGroups. With kEnabled false they run freely.
-template <int kGroups, bool kEnabled = true>
+// products. Uses named barriers 1 to kGroups.
+template <int kGroups>
 class Turns {
  public:
   __device__ __forceinline__ explicit Turns(int group) : group_(group) {
     if (group == kGroups - 1) pass();
   }
 
-  __device__ __forceinline__ void take() const {
-    if constexpr (kEnabled) ptx::named_wait(1 + group_, 2 * kWarpgroupThreads);
-  }
+  // Also makes visible what this warpgroup has written, and what the one before it wrote before it passed.
+  __device__ __forceinline__ void take() const { ptx::named_wait(1 + group_, 2 * kWarpgroupThreads); }
 
   __device__ __forceinline__ void pass() const {
-    if constexpr (kEnabled) ptx::named_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
+    ptx::named_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
   }
 
  private:

@@ -14,6 +14,8 @@ inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kSwizzleRows = 8;
 inline constexpr int kSwizzleBytes = kSwizzleRows * kPanelRowBytes;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kMmaRows = 64;   // the rows of a warpgroup's accumulator
 inline constexpr int kMmaDepth = 16;  // what one wgmma sums over
 

@@ -21,6 +21,14 @@ struct SharedOperand {
     return uint64_t{Layout::kDescriptorHigh} << 32 | (Layout::descriptor_low(address) + offset / 16);
   }
 
+  // The same operand, with descriptors that are worked out where they are used. The compiler would otherwise share
+  // them between products, and hold a register for each.
+  __device__ __forceinline__ SharedOperand afresh() const {
+    SharedOperand copy = *this;
+    asm volatile("" : "+r"(copy.address));
+    return copy;
+  }
+
   // A warp reads 16 x 16 elements, in the order of a RegisterOperand's step.
   __device__ __forceinline__ void load_block(uint32_t (&pairs)[4], int outer, int step) const {
     const uint32_t line = threadIdx.x % 8;
@@ -51,11 +59,6 @@ struct alignas(kSwizzleBytes) SharedTile {
 #pragma unroll
     for (int panel = 0; panel < Layout::kPanels; ++panel)
       ptx::load_box(panels[panel], map, origin.panel(panel), barrier);
-  }
-
-  static __device__ __forceinline__ void prefetch(const TensorMap& map, Origin origin) {
-#pragma unroll
-    for (int panel = 0; panel < Layout::kPanels; ++panel) ptx::prefetch_box(map, origin.panel(panel));
   }
 
   __device__ __forceinline__ uint32_t address(int row, int column) const {

@@ -80,18 +80,22 @@ struct alignas(128) WarpFragment {
 
   float4 groups[kColumns / 8][32];
 
-  // Adds the warp's values, in this order, to kFloats at `target`. The copy engine does it from here, in the
-  // background; call drain() before the block ends.
-  __device__ __forceinline__ void add_to_global(float* target, const Accumulator<kColumns>& tile) {
+  // Waits until the copy engine has read what was here before.
+  __device__ __forceinline__ void store(const Accumulator<kColumns>& tile) {
     drain();
 #pragma unroll
     for (int group = 0; group < kColumns / 8; ++group) {
       const float* values = tile.values + 4 * group;
       groups[group][ptx::lane()] = {values[0], values[1], values[2], values[3]};
     }
-    ptx::fence_async_shared();
+  }
+
+  // After store() and ptx::fence_async_shared(), adds the values, in this order, to kFloats at `target`. The copy
+  // engine does it in the background; call drain() before the block ends.
+  __device__ __forceinline__ void add_to_global(float* target) {
     __syncwarp();
     if (ptx::elect_one()) ptx::add_floats(target, this, sizeof groups);
+    __syncwarp();
   }
 
   static __device__ __forceinline__ void drain() {

@@ -1,7 +1,10 @@
 // dk and dv on Hopper for head sizes up to 128, and dq too where the variant sums it.
 //
-// Each maths warpgroup owns 64 keys and keeps their dK and dV in registers. For dq, both put their dS in shared
-// memory, each forms half of dQ^T = K^T dS^T, and the copy engine adds that to a float32 sum in global memory.
+// Each maths warpgroup owns 64 keys and keeps their dK and dV in registers. The two take turns: one starts all its
+// products back to back, dV and dK of this step and S and dP of the next, while the other works out its P and dS.
+//
+// For dq, both put their dS in shared memory, and a turn later each forms half of dQ^T = K^T dS^T. The copy engine
+// adds that to a float32 sum in global memory.
 #include <type_traits>
 
 #include "cuda/attention/hopper/key_stream.cuh"
@@ -11,116 +14,224 @@
 namespace sf::cuda::attention::hopper {
 
 template <HalfWidth T, KeyConfig C>
-struct BackwardKeys {
+class BackwardKeys {
   static_assert(C.keys == kKeyGroups * kMmaRows);
   using Stream = KeyStream<T, C>;
-  using Head = Accumulator<C.head_size>;
-  using Operand = RegisterOperand<T, C.queries>;
-  static constexpr int kGroups = kKeyGroups;
+  using Scores = Accumulator<C.queries>;
   static constexpr int kPiece = C.piece_queries();
+  using Piece = Accumulator<kPiece>;
 
   struct QuerySum {
-    // A warpgroup can be a step ahead of the other, but not two: the hand-over holds it back.
-    SharedTile<T, C.queries, C.keys> ds[2];
+    SharedTile<T, C.queries, C.keys> ds[2];  // by step: a turn reads one and writes the other
     WarpFragment<kPiece> dq[kKeyWarps];
   };
   struct Nothing {};
+
+ public:
+  static constexpr int kGroups = kKeyGroups;
 
   struct Shared {
     [[no_unique_address]] std::conditional_t<C.sums_dq, QuerySum, Nothing> sum;
     Stream stream;
 
-    __device__ __forceinline__ void init() { stream.init(kKeyWarps); }
+    __device__ __forceinline__ void init() { stream.init(); }
   };
 
   static __device__ __forceinline__ void load(const BackwardParams& params, Shared& shared, int warp) {
     shared.stream.load(params, warp);
   }
 
-  // The rest of a step, once dV is under way, for a variant that sums dq. dK runs while dQ is on its way out.
-  static __device__ __forceinline__ void add_to_dq_and_dk(float* dq_sum, Head& dk, Head& dv, Operand& ds,
-                                                          const typename Stream::KeyTile& k, Shared& shared, int group,
-                                                          uint32_t step) {
-    Stream& stream = shared.stream;
-    auto& both_ds = shared.sum.ds[step % 2];
-    store_transposed(both_ds, group * kMmaRows, ds);
-    ptx::fence_async_shared();
-    __syncwarp();
-    if (ptx::lane() == 0) stream.hand_over(step);
-    stream.await_hand_over(step);
-
-    constexpr bool kHalvedByColumns = kPiece == C.queries;
-    Accumulator<kPiece> dq;
-    start_product(dq, k.template columns<kMmaRows>(kHalvedByColumns ? group * kMmaRows : 0),
-                  both_ds.template rows<kPiece>(kHalvedByColumns ? 0 : group * kPiece));
-    start_adding_product(dk, ds, stream.q[stream.q_channel.stage(step)].columns());
-    finish<1>(dv, dq);
-    stream.dout_channel.release(step);
-    const int warp = ptx::uniform(group * kWarpgroupWarps + ptx::warp_in_group());
-    shared.sum.dq[warp].add_to_global(dq_sum + warp * WarpFragment<kPiece>::kFloats, dq);
-  }
-
   static __device__ __forceinline__ void compute(const BackwardParams& params, Shared& shared, int group) {
-    Stream& stream = shared.stream;
-    const Shape& shape = params.shape;
-    const Turns<kGroups, !C.sums_dq> turns(group);
-    const int own_keys = group * kMmaRows;
+    const Turns<kGroups> turns(group);
     uint32_t step = 0;
     for (uint32_t tile = 0;; ++tile) {
-      const Extent extent = Extent::of_keys(stream.queue.take(tile), own_keys);
+      const Extent extent = Extent::of_keys(shared.stream.queue.take(tile), group * kMmaRows);
       if (extent.blocks == Work::kNone) break;
-      const Work& work = *extent.work;
-      const auto& k = stream.k[stream.key_channel.stage(tile)];
-      const auto& v = stream.v[stream.key_channel.stage(tile)];
-      Head dk;
-      Head dv;
-      dk.clear();
-      dv.clear();
-      stream.key_channel.wait_full(tile);
-
-      Stream::for_each_block(shape, extent.blocks, [&](int member, int first) {
-        const uint32_t stage = stream.q_channel.stage(step);
-        Accumulator<C.queries> scores;
-        Accumulator<C.queries> gradients;
-        stream.q_channel.wait_full(step);
-        turns.take();
-        start_product(scores, k.template rows<kMmaRows>(own_keys), stream.q[stage].rows());
-        stream.dout_channel.wait_full(step);
-        start_product(gradients, v.template rows<kMmaRows>(own_keys), stream.dout[stage].rows());
-        turns.pass();
-
-        finish<1>(scores);
-        stream.to_probabilities(scores, params, extent, stage, first, own_keys);
-        scores.pin();
-        finish<0>(gradients);
-        stream.to_score_gradients(gradients, scores, stage);
-
-        Operand p;
-        Operand ds;
-        p.pack(scores);
-        ds.pack(gradients);
-        ds.pin();
-        start_adding_product(dv, p, stream.dout[stage].columns());
-        if constexpr (C.sums_dq) {
-          float* dq_sum = params.sums.dq + Stream::sum_index(shape, work, member, first) * C.head_size;
-          add_to_dq_and_dk(dq_sum, dk, dv, ds, k, shared, group, step);
-        } else {
-          start_adding_product(dk, ds, stream.q[stage].columns());
-          finish<1>(dv);
-          stream.dout_channel.release(step);
-        }
-        finish<0>(dk);
-        stream.q_channel.release(step++);
-      });
-
-      stream.key_channel.release(tile);
-      store_tile<T>(params.dv, work.keys, shape.key_frame, work.head, own_keys, shape.value_size, dv, {1, 1});
-      store_tile<T>(params.dk, work.keys, shape.key_frame, work.head, own_keys, shape.head_size, dk,
-                    {params.scale, params.scale});
-      stream.queue.release(tile);
+      BackwardKeys(params, shared, turns, group, extent, tile, step).run();
+      shared.stream.queue.release(tile);
+      __syncwarp();
     }
     if constexpr (C.sums_dq) WarpFragment<kPiece>::drain();
   }
+
+ private:
+  // A warpgroup's work on one tile. `step` counts query blocks over all the block's tiles.
+  __device__ __forceinline__ BackwardKeys(const BackwardParams& params, Shared& shared, const Turns<kGroups>& turns,
+                                          int group, const Extent& extent, uint32_t tile, uint32_t& step)
+      : params_(params),
+        shared_(shared),
+        stream_(shared.stream),
+        turns_(turns),
+        group_(group),
+        extent_(extent),
+        tile_(tile),
+        step_(step) {}
+
+  __device__ __forceinline__ void run() {
+    dk_.clear();
+    dv_.clear();
+    stream_.v_channel.wait_full(tile_);
+    stream_.k_channel.wait_full(tile_);
+    const int steps = extent_.blocks * params_.shape.group.value;
+    if (steps > 0) {
+      first_turn();
+#pragma unroll 1
+      for (int left = steps; left > 1; --left) middle_turn();
+    }
+    stream_.v_channel.release(tile_);
+    if (steps > 0) last_turn();
+    if constexpr (C.sums_dq) {
+      if (steps > 0) dq_turn();
+    }
+    stream_.k_channel.release(tile_);
+
+    const Shape& shape = params_.shape;
+    const Work& work = *extent_.work;
+    store_tile<T>(params_.dv, work.keys, shape.key_frame, work.head, own_keys(), shape.value_size, dv_, {1, 1});
+    store_tile<T>(params_.dk, work.keys, shape.key_frame, work.head, own_keys(), shape.head_size, dk_,
+                  {params_.scale, params_.scale});
+  }
+
+  __device__ __forceinline__ void first_turn() {
+    Scores scores;
+    Scores gradients;
+    turns_.take();
+    start_scores(scores, step_);
+    start_gradients(gradients, step_);
+    turns_.pass();
+    form_operands(scores, gradients);
+  }
+
+  __device__ __forceinline__ void middle_turn() {
+    Scores scores;
+    Scores gradients;
+    turns_.take();
+    start_sums();
+    // With dQ in the same run of products, ptxas finds no registers for S until all of them have ended.
+    if constexpr (C.sums_dq) finish<0>(dv_, dk_);
+    start_scores(scores, step_ + 1);
+    if constexpr (!C.sums_dq) finish<1>(dv_, dk_);
+    release_queries();
+    start_gradients(gradients, step_ + 1);
+    pass_and_send_dq();
+    advance();
+    form_operands(scores, gradients);
+  }
+
+  __device__ __forceinline__ void last_turn() {
+    turns_.take();
+    start_sums();
+    pass_and_send_dq();
+    finish<0>(dv_, dk_);
+    release_queries();
+    advance();
+  }
+
+  __device__ __forceinline__ void dq_turn() {
+    Piece dq;
+    turns_.take();
+    start_dq(dq);
+    turns_.pass();
+    finish<0>(dq);
+    fragment().store(dq);
+    ptx::fence_async_shared();
+    send_dq();
+  }
+
+  __device__ __forceinline__ void start_scores(Scores& scores, uint32_t step) {
+    stream_.q_channel.wait_full(step);
+    start_product(scores, k().template rows<kMmaRows>(own_keys()).afresh(), stream_.q[stage(step)].rows().afresh());
+  }
+
+  __device__ __forceinline__ void start_gradients(Scores& gradients, uint32_t step) {
+    stream_.dout_channel.wait_full(step);
+    start_product(gradients, v().template rows<kMmaRows>(own_keys()).afresh(),
+                  stream_.dout[stage(step)].rows().afresh());
+  }
+
+  __device__ __forceinline__ void form_operands(Scores& scores, Scores& gradients) {
+    finish<1>(scores);
+    stream_.to_probabilities(scores, params_, extent_, stage(step_), first_query_, own_keys());
+    scores.pin();
+    finish<0>(gradients);
+    stream_.to_score_gradients(gradients, scores, stage(step_));
+    p_.pack(scores);
+    ds_.pack(gradients);
+    p_.pin();
+    ds_.pin();
+  }
+
+  // Starts dV and dK. The step before's dQ goes first, so that it can leave the registers while they run. In a tile's
+  // first step it is made of leftovers and never sent.
+  __device__ __forceinline__ void start_sums() {
+    Piece dq;
+    if constexpr (C.sums_dq) start_dq(dq);
+    start_adding_product(dv_, p_, stream_.dout[stage(step_)].columns().afresh());
+    start_adding_product(dk_, ds_, stream_.q[stage(step_)].columns().afresh());
+    if constexpr (C.sums_dq) {
+      store_transposed(shared_.sum.ds[step_ % 2], own_keys(), ds_);
+      finish<2>(dq);
+      fragment().store(dq);
+    }
+  }
+
+  __device__ __forceinline__ void start_dq(Piece& dq) {
+    constexpr bool kHalvedByColumns = kPiece == C.queries;
+    start_product(
+        dq, k().template columns<kMmaRows>(kHalvedByColumns ? own_keys() : 0).afresh(),
+        shared_.sum.ds[(step_ - 1) % 2].template rows<kPiece>(kHalvedByColumns ? 0 : group_ * kPiece).afresh());
+  }
+
+  // One fence serves dS, which goes to the other warpgroup with the turn, and dQ.
+  __device__ __forceinline__ void pass_and_send_dq() {
+    if constexpr (C.sums_dq) ptx::fence_async_shared();
+    turns_.pass();
+    if constexpr (C.sums_dq) {
+      if (previous_row_ >= 0) send_dq();
+    }
+  }
+
+  __device__ __forceinline__ void send_dq() {
+    float* sum = params_.sums.dq + (extent_.work->sum_index + previous_row_) * C.head_size;
+    fragment().add_to_global(sum + warp_ * WarpFragment<kPiece>::kFloats);
+  }
+
+  __device__ __forceinline__ void release_queries() {
+    stream_.dout_channel.release_own(step_);
+    stream_.q_channel.release_own(step_);
+  }
+
+  // In the order of Stream::for_each_block().
+  __device__ __forceinline__ void advance() {
+    previous_row_ = int64_t{member_} * params_.shape.padded_queries + first_query_;
+    ++step_;
+    if (++member_ == params_.shape.group.value) {
+      member_ = 0;
+      first_query_ += C.queries;
+    }
+  }
+
+  static __device__ __forceinline__ uint32_t stage(uint32_t step) { return Stream::QueryChannel::stage(step); }
+  __device__ __forceinline__ int own_keys() const { return group_ * kMmaRows; }
+  __device__ __forceinline__ const auto& k() const { return stream_.k[Stream::KeyChannel::stage(tile_)]; }
+  __device__ __forceinline__ const auto& v() const { return stream_.v[Stream::KeyChannel::stage(tile_)]; }
+  __device__ __forceinline__ WarpFragment<kPiece>& fragment() { return shared_.sum.dq[warp_]; }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  Stream& stream_;
+  const Turns<kGroups>& turns_;
+  const int group_;
+  const int warp_ = ptx::uniform(group_ * kWarpgroupWarps + ptx::warp_in_group());
+  const Extent extent_;
+  const uint32_t tile_;
+  uint32_t& step_;
+  int member_ = 0;  // of the group of query heads
+  int first_query_ = 0;
+  int64_t previous_row_ = -1;  // in the sums, counted from the tile's first
+
+  Accumulator<C.head_size> dk_, dv_;
+  RegisterOperand<T, C.queries> p_, ds_;
 };
 
 #define SF_VARIANT(...) SF_DEFINE_KERNELS(backward_keys, BackwardKeys, BackwardParams, KeyConfig, __VA_ARGS__)

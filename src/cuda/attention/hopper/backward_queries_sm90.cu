@@ -27,7 +27,7 @@ struct BackwardQueries {
     __device__ __forceinline__ void init() {
       for (Channel<1>& channel : query_channel) channel.init(kWarpgroupWarps);
       ring_channel.init(kGroups * kWarpgroupWarps);
-      queue.init(kGroups * kWarpgroupWarps + 2);
+      queue.init(kGroups * kWarpgroupThreads + 2);
     }
   };
 
@@ -112,6 +112,7 @@ struct BackwardQueries {
       store_tile<T>(params.dq, work.queries, params.shape.query_frame, work.head, first, params.shape.head_size, dq,
                     {params.scale, params.scale});
       shared.queue.release(tile);
+      __syncwarp();
     }
   }
 };

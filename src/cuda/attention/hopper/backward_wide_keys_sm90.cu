@@ -20,8 +20,12 @@ struct BackwardWideKeys {
     // P^T, from each thread to its twin. A buffer is free when its stage of q is, so only its filling is signalled.
     uint4 p[kQueryStages][Operand::kSteps][kWarpgroupThreads];
     Stream stream;
+    ptx::Barrier p_full[kQueryStages];
 
-    __device__ __forceinline__ void init() { stream.init(kWarpgroupThreads); }
+    __device__ __forceinline__ void init() {
+      stream.init();
+      for (ptx::Barrier& barrier : p_full) barrier.init(kWarpgroupThreads);
+    }
   };
 
   static __device__ __forceinline__ void load(const BackwardParams& params, Shared& shared, int warp) {
@@ -46,13 +50,13 @@ struct BackwardWideKeys {
       shared.p[stage][i][threadIdx.x % kWarpgroupThreads] = {p.pairs[i][0], p.pairs[i][1], p.pairs[i][2],
                                                              p.pairs[i][3]};
     }
-    stream.hand_over(step);
+    shared.p_full[stage].arrive();
 
     stream.dout_channel.wait_full(step);
     start_adding_product(dv, p, stream.dout[stage].columns());
-    stream.q_channel.release(step);
+    stream.q_channel.release_own(step);
     finish<0>(dv);
-    stream.dout_channel.release(step);
+    stream.dout_channel.release_own(step);
   }
 
   static __device__ __forceinline__ void add_to_dk(Accumulator<C.head_size>& dk, Shared& shared, uint32_t step) {
@@ -63,7 +67,7 @@ struct BackwardWideKeys {
     start_product(gradients, stream.v[0].rows(), stream.dout[stage].rows());
 
     Operand p;
-    stream.await_hand_over(step);
+    shared.p_full[stage].wait(step / kQueryStages % 2);
 #pragma unroll
     for (int i = 0; i < Operand::kSteps; ++i) {
       const uint4 pairs = shared.p[stage][i][threadIdx.x % kWarpgroupThreads];
@@ -72,7 +76,6 @@ struct BackwardWideKeys {
       p.pairs[i][2] = pairs.z;
       p.pairs[i][3] = pairs.w;
     }
-    __syncwarp();  // lane 0 frees the buffer for them all
     Accumulator<C.queries> probabilities;
     p.unpack(probabilities);
     finish<0>(gradients);
@@ -82,9 +85,9 @@ struct BackwardWideKeys {
     ds.pack(gradients);
     stream.q_channel.wait_full(step);
     start_adding_product(dk, ds, stream.q[stage].columns());
-    stream.dout_channel.release(step);
+    stream.dout_channel.release_own(step);
     finish<0>(dk);
-    stream.q_channel.release(step);
+    stream.q_channel.release_own(step);
   }
 
   static __device__ __forceinline__ void compute(const BackwardParams& params, Shared& shared, int group) {
@@ -96,19 +99,22 @@ struct BackwardWideKeys {
       if (extent.blocks == Work::kNone) return;
       Accumulator<C.head_size> sum;
       sum.clear();
-      stream.key_channel.wait_full(tile);
+      stream.k_channel.wait_full(tile);
+      stream.v_channel.wait_full(tile);
       if (group == 0) {
         Stream::for_each_block(shape, extent.blocks,
                                [&](int, int first) { add_to_dv(sum, params, shared, extent, step++, first); });
       } else {
         Stream::for_each_block(shape, extent.blocks, [&](int, int) { add_to_dk(sum, shared, step++); });
       }
-      stream.key_channel.release(tile);
+      stream.k_channel.release(tile);
+      stream.v_channel.release(tile);
       const float factor = group == 0 ? 1 : params.scale;
       const Work& work = *extent.work;
       store_tile<T>(group == 0 ? params.dv : params.dk, work.keys, shape.key_frame, work.head, 0,
                     group == 0 ? shape.value_size : shape.head_size, sum, {factor, factor});
       stream.queue.release(tile);
+      __syncwarp();
     }
   }
 };

@@ -58,11 +58,11 @@ struct Extent {
   }
 };
 
-// Tells the block which tiles it has. A tile's Work stays in shared memory until every warp is done with it.
+// Tells the block which tiles it has. A tile's Work stays in shared memory until every thread is done with it.
 class WorkQueue {
  public:
-  __device__ __forceinline__ void init(int following_warps) {
-    channel_.init(following_warps);
+  __device__ __forceinline__ void init(int following_threads) {
+    channel_.init(following_threads);
     wanted_.init(1);
   }
 
@@ -98,21 +98,18 @@ class WorkQueue {
       if ((*this)[item].blocks == Work::kNone) return;
       visit((*this)[item], item);
       if (paces) wanted_.arrive();
-      channel_.release_alone(item);
+      channel_.release_own(item);
     }
   }
 
-  // A whole maths warp waits for the block's tile number `item`...
+  // A maths thread waits for the block's tile number `item`...
   __device__ __forceinline__ const Work& take(uint32_t item) {
     channel_.wait_full(item);
     return (*this)[item];
   }
 
   // ...and says when it has read the last of its Work.
-  __device__ __forceinline__ void release(uint32_t item) {
-    __syncwarp();
-    channel_.release(item);
-  }
+  __device__ __forceinline__ void release(uint32_t item) { channel_.release_own(item); }
 
  private:
   static constexpr int kSlots = 4;

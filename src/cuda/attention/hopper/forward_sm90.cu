@@ -1,8 +1,8 @@
 // Attention's forward pass on Hopper. docs/kernels/attention-hopper.md has the schedule and the budgets.
 //
 // Each maths warpgroup owns 64 queries. A step starts two products, the scores of one key block and the weighted
-// values of the block before, and does the softmax of the first while the second runs. Steps carry on across tiles:
-// a tile's last values go with the next tile's first scores.
+// values of the block before, and then does the softmax under another warpgroup's products. Steps carry on across
+// tiles: a tile's last values go with the next tile's first scores.
 #include "cuda/attention/hopper/block.cuh"
 #include "cuda/attention/hopper/output.cuh"
 #include "cuda/attention/hopper/params.hpp"
@@ -30,7 +30,7 @@ struct Forward {
       for (Channel<1>& channel : q_channel) channel.init(kWarpgroupWarps);
       k_channel.init(kGroups * kWarpgroupWarps);
       v_channel.init(kGroups * kWarpgroupWarps);
-      queue.init(kGroups * kWarpgroupWarps + 3);
+      queue.init(kGroups * kWarpgroupThreads + 3);
     }
   };
 
@@ -86,15 +86,18 @@ struct Forward {
       if (block == extent.blocks - 1) shared.q_channel[group].release(tile);
       mask(scores, extent, group * kMmaRows, block * C.keys);
     };
-    // Waiting for the values here, a little early, puts a branch after the exponentials. Without one, ptxas moves the
-    // wait for the running product ahead of them, and the two no longer overlap.
-    const auto after_softmax = [&](Accumulator<C.keys>& scores, uint32_t item) {
-      scores.pin();
-      shared.v_channel.wait_full(item);
-    };
     const auto finish_values = [&] {
       finish<0>(output, weights);
       shared.v_channel.release(step++);
+    };
+    const auto multiply = [&](Accumulator<C.keys>& scores, const Extent& extent, int block) {
+      start_scores(scores, step + 1);
+      start_values();
+      turns.pass();
+      finish<1>(scores);
+      after_scores(scores, step + 1, extent, block);
+      shared.v_channel.wait_full(step + 1);  // for the next step, while there is nothing else to do
+      finish_values();
     };
 
     Extent extent = Extent::of_queries(shared.queue.take(tile), group * kMmaRows);
@@ -107,24 +110,15 @@ struct Forward {
       turns.pass();
       finish<0>(scores);
       after_scores(scores, step, extent, 0);
-      softmax.start(scores, params.log2_scale);
-      after_softmax(scores, step);
-      weights.pack(scores);
+      softmax.start(weights, scores, params.log2_scale);
+      shared.v_channel.wait_full(step);
     }
     while (true) {
 #pragma unroll 1
       for (int block = 1; block < extent.blocks; ++block) {
         Accumulator<C.keys> scores;
-        start_scores(scores, step + 1);
-        start_values();
-        turns.pass();
-        finish<1>(scores);
-        after_scores(scores, step + 1, extent, block);
-        const bool moved = softmax.update(scores, params.log2_scale);
-        after_softmax(scores, step + 1);
-        finish_values();
-        weights.pack(scores);
-        if (moved) softmax.rescale(output);
+        multiply(scores, extent, block);
+        softmax.update(weights, scores, params.log2_scale, output);
       }
 
       extent = Extent::of_queries(shared.queue.take(++tile), group * kMmaRows);
@@ -132,15 +126,8 @@ struct Forward {
       const OnlineSoftmax finished = softmax;
       Accumulator<C.keys> scores;
       shared.q_channel[group].wait_full(tile);
-      start_scores(scores, step + 1);
-      start_values();
-      turns.pass();
-      finish<1>(scores);
-      after_scores(scores, step + 1, extent, 0);
-      softmax.start(scores, params.log2_scale);
-      after_softmax(scores, step + 1);
-      finish_values();
-      weights.pack(scores);
+      multiply(scores, extent, 0);
+      softmax.start(weights, scores, params.log2_scale);
       write(params, shared.queue, tile - 1, group, output, finished);
       output.clear();
     }

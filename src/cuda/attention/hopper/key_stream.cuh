@@ -12,6 +12,7 @@ namespace sf::cuda::attention::hopper {
 inline constexpr int kKeyGroups = 2;
 inline constexpr int kQueryStages = 2;
 inline constexpr int kKeyWarps = kKeyGroups * kWarpgroupWarps;
+inline constexpr int kKeyThreads = kKeyGroups * kWarpgroupThreads;
 
 template <HalfWidth T, KeyConfig C>
 struct KeyStream {
@@ -25,17 +26,16 @@ struct KeyStream {
   QueryTile q[kQueryStages], dout[kQueryStages];
   float log2_sum[kQueryStages][C.queries];  // comes with q
   float delta[kQueryStages][C.queries];     // comes with dout
-  KeyChannel key_channel;
+  KeyChannel k_channel, v_channel;
   QueryChannel q_channel, dout_channel;
   WorkQueue queue;
-  ptx::Barrier handed_over[kQueryStages];  // for what the maths warpgroups pass each other in a step
 
-  __device__ __forceinline__ void init(int hand_over_arrivals) {
-    for (ptx::Barrier& barrier : handed_over) barrier.init(hand_over_arrivals);
-    key_channel.init(kKeyWarps);
-    q_channel.init(kKeyWarps);
-    dout_channel.init(kKeyWarps);
-    queue.init(kKeyWarps + 3);
+  __device__ __forceinline__ void init() {
+    k_channel.init(kKeyWarps);
+    v_channel.init(kKeyWarps);
+    q_channel.init(kKeyThreads);
+    dout_channel.init(kKeyThreads);
+    queue.init(kKeyThreads + 3);
   }
 
   // Calls visit(member of the group, first query) for each query block that a tile meets. With the heads innermost,
@@ -83,16 +83,11 @@ struct KeyStream {
           prefetch_tile<KeyTile>(params.k, work.keys, 0, head);
           prefetch_tile<KeyTile>(params.v, work.keys, 0, head);
         }
-        ptx::Barrier& barrier = key_channel.expect(tile, 2 * KeyTile::kBytes);
-        load_tile(k[KeyChannel::stage(tile)], params.k, work.keys, 0, head, barrier);
-        load_tile(v[KeyChannel::stage(tile)], params.v, work.keys, 0, head, barrier);
+        const uint32_t stage = KeyChannel::stage(tile);
+        load_tile(v[stage], params.v, work.keys, 0, head, v_channel.expect(tile, KeyTile::kBytes));
+        load_tile(k[stage], params.k, work.keys, 0, head, k_channel.expect(tile, KeyTile::kBytes));
       });
     }
-  }
-
-  __device__ __forceinline__ void hand_over(uint32_t step) { handed_over[step % kQueryStages].arrive(); }
-  __device__ __forceinline__ void await_hand_over(uint32_t step) {
-    handed_over[step % kQueryStages].wait(step / kQueryStages % 2);
   }
 
   // S^T becomes P^T.

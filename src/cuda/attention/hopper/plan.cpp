@@ -25,9 +25,6 @@ constexpr Variant<QueryConfig> kQueryVariants[] = {SF_QUERY_VARIANTS(SF_ROW)};
 constexpr Variant<KeyConfig> kKeyVariants[] = {SF_KEY_VARIANTS(SF_ROW) SF_WIDE_KEY_VARIANTS(SF_ROW)};
 #undef SF_ROW
 
-constexpr int kGroupThreads = 128;
-constexpr int64_t kMaxTiles = int64_t{1} << 30;
-
 int padded_head_size(const Attention& p) {
   const int64_t size = std::max(p.head_size, p.value_size);
   return size <= 64 ? 64 : size <= 128 ? 128 : 256;
@@ -83,7 +80,7 @@ void schedule(Pass& pass, Plan& plan, const Attention& p, Tiling tiling, bool of
 }
 
 LaunchShape block_of(int maths_warpgroups) {
-  return {.threads = (1 + maths_warpgroups) * kGroupThreads, .shared_bytes = kSharedBytes, .overlaps_prior = true};
+  return {.threads = (1 + maths_warpgroups) * kWarpgroupThreads, .shared_bytes = kSharedBytes, .overlaps_prior = true};
 }
 
 std::string kernel_name(const char* stem, const Attention& p, const char* variant) {

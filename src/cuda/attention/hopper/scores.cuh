@@ -50,47 +50,43 @@ __device__ __forceinline__ void mask_transposed(Accumulator<kQueries>& scores, c
 
 // The running softmax of a thread's two rows, in base 2.
 //
-// Weights are taken relative to a reference that follows the row's maximum lazily: it moves only when a score passes
-// it by more than kSlack. So weights stay under 2^kSlack, and after the first block the quad seldom has to agree on
-// a maximum or rescale its output. A row's result does not depend on the other rows of its warp.
+// Weights are taken relative to a reference, which starts as the maximum of the row's first block. Later blocks look
+// for no maximum: they form their weights, and only if those add up to more than kLargestSum does the reference move
+// and the block start again. A row's result does not depend on the other rows of its warp.
 class OnlineSoftmax {
  public:
-  // Turns a row's first scores into weights.
-  template <int kKeys>
-  __device__ __forceinline__ void start(Accumulator<kKeys>& scores, float log2_scale) {
-    const Pair highest = own_maxima(scores);
+  // The weights of a row's first scores.
+  template <HalfWidth T, int kKeys>
+  __device__ __forceinline__ void start(RegisterOperand<T, kKeys>& weights, const Accumulator<kKeys>& scores,
+                                        float log2_scale) {
+    const Pair highest = scaled_maxima(scores, log2_scale);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      reference_[half] = fmaxf(scaled(quad_max(highest.of[half]), log2_scale), kLowestReference);
-      sum_[half] = 0;
-    }
-    exponentiate(scores, log2_scale);
+    for (int half = 0; half < 2; ++half) reference_[half] = fmaxf(highest.of[half], kLowestReference);
+    const Pair sums = exponentiate(weights, scores, log2_scale);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) sum_[half] = sums.of[half];
   }
 
-  // Turns further scores into weights. If it returns true, for the whole warp, what was summed with the earlier
-  // weights has to go through rescale().
-  template <int kKeys>
-  __device__ __forceinline__ bool update(Accumulator<kKeys>& scores, float log2_scale) {
-    const Pair highest = own_maxima(scores);
-    const auto passes = [&](float score, int half) { return fmaf(score, log2_scale, -reference_[half]) > kSlack; };
-    const bool moved = __any_sync(kWholeWarp, passes(highest.of[0], 0) | passes(highest.of[1], 1));
-    if (moved) {
+  // The weights of further scores. `output` has been summed with all the earlier ones, and follows the reference.
+  template <HalfWidth T, int kKeys, int kColumns>
+  __device__ __forceinline__ void update(RegisterOperand<T, kKeys>& weights, const Accumulator<kKeys>& scores,
+                                         float log2_scale, Accumulator<kColumns>& output) {
+    Pair sums = exponentiate(weights, scores, log2_scale);
+    if (__any_sync(kWholeWarp, fmaxf(sums.of[0], sums.of[1]) > kLargestSum)) [[unlikely]] {
+      const Pair highest = scaled_maxima(scores, log2_scale);
+      float correction[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float maximum = quad_max(highest.of[half]);
-        const float reference = passes(maximum, half) ? scaled(maximum, log2_scale) : reference_[half];
-        correction_[half] = ptx::exp2(reference_[half] - reference);
+        const float reference = quad_max(sums.of[half]) > kLargestSum ? highest.of[half] : reference_[half];
+        correction[half] = ptx::exp2(reference_[half] - reference);
         reference_[half] = reference;
-        sum_[half] *= correction_[half];
+        sum_[half] *= correction[half];
       }
+      output.for_each([&](float& value, int half, int) { value *= correction[half]; });
+      sums = exponentiate(weights, scores, log2_scale);
     }
-    exponentiate(scores, log2_scale);
-    return moved;
-  }
-
-  template <int kColumns>
-  __device__ __forceinline__ void rescale(Accumulator<kColumns>& output) const {
-    output.for_each([&](float& value, int half, int) { value *= correction_[half]; });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) sum_[half] += sums.of[half];
   }
 
   struct Total {
@@ -113,7 +109,7 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kSlack = 8;
+  static constexpr float kLargestSum = 4096;         // of one thread's weights in a block; each then fits float16
   static constexpr float kLowestReference = -1e38F;  // finite, so that a row of -inf gives weights of 0 and no NaN
 
   struct Pair {
@@ -121,30 +117,33 @@ class OnlineSoftmax {
   };
 
   // Rounded up, so that the weight of the maximum cannot overflow, however large the scores of a faint block are.
-  static __device__ __forceinline__ float scaled(float maximum, float log2_scale) {
-    return __fmul_ru(maximum, log2_scale);
-  }
-
-  // Two chains a row, to halve the latency.
   template <int kKeys>
-  static __device__ __forceinline__ Pair own_maxima(const Accumulator<kKeys>& scores) {
-    float highest[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
+  static __device__ __forceinline__ Pair scaled_maxima(const Accumulator<kKeys>& scores, float log2_scale) {
+    float highest[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};  // two chains a row
 #pragma unroll
     for (int i = 4; i < scores.kCount; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores.values[i]);
-    return {{fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])}};
+    return {{__fmul_ru(quad_max(fmaxf(highest[0], highest[1])), log2_scale),
+             __fmul_ru(quad_max(fmaxf(highest[2], highest[3])), log2_scale)}};
   }
 
-  template <int kKeys>
-  __device__ __forceinline__ void exponentiate(Accumulator<kKeys>& scores, float log2_scale) {
-    scores.for_each([&](float& score, int half, int) {
-      score = ptx::exp2(fmaf(score, log2_scale, -reference_[half]));
-      sum_[half] += score;
-    });
+  // Returns the sums of this thread's weights.
+  template <HalfWidth T, int kKeys>
+  __device__ __forceinline__ Pair exponentiate(RegisterOperand<T, kKeys>& weights, const Accumulator<kKeys>& scores,
+                                               float log2_scale) const {
+    Pair sums;
+#pragma unroll
+    for (int pair = 0; pair < scores.kCount / 2; ++pair) {
+      const int half = pair % 2;
+      const float left = ptx::exp2(fmaf(scores.values[2 * pair], log2_scale, -reference_[half]));
+      const float right = ptx::exp2(fmaf(scores.values[2 * pair + 1], log2_scale, -reference_[half]));
+      weights.pairs[pair / 4][pair % 4] = ptx::pack<T>(left, right);
+      sums.of[half] = pair < 2 ? left + right : sums.of[half] + (left + right);
+    }
+    return sums;
   }
 
   float reference_[2];
   float sum_[2];  // this thread's columns only
-  float correction_[2];
 };
 
 }  // namespace sf::cuda::attention::hopper
