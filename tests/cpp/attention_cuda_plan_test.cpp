@@ -192,6 +192,35 @@ TEST(AttentionCudaPlan, TilesOfSharedKeyHeadsEndTogether) {
   }
 }
 
+// The (query head, first query) of each step of a tile.
+std::vector<std::pair<int, int>> steps_of(const Work& work, Route route, int group) {
+  std::vector<std::pair<int, int>> steps;
+  Walk<80> walk(work.blocks, work.backwards != 0);
+  for (int step = 0; step < work.blocks * group; ++step, walk.advance(route, work.blocks, group)) {
+    steps.emplace_back(walk.member, walk.first_query);
+  }
+  return steps;
+}
+
+TEST(AttentionCudaPlan, EachRouteMeetsEveryBlockOfEveryHeadOnce) {
+  using Steps = std::vector<std::pair<int, int>>;
+  EXPECT_EQ(steps_of({.blocks = 2}, Route::kUp, 3), (Steps{{0, 0}, {1, 0}, {2, 0}, {0, 80}, {1, 80}, {2, 80}}));
+  EXPECT_EQ(steps_of({.blocks = 3}, Route::kHeadByHead, 2),
+            (Steps{{0, 0}, {0, 80}, {0, 160}, {1, 0}, {1, 80}, {1, 160}}));
+  EXPECT_EQ(steps_of({.blocks = 2, .backwards = 1}, Route::kDownThenUp, 2), (Steps{{0, 80}, {1, 80}, {0, 0}, {1, 0}}));
+}
+
+TEST(AttentionCudaPlan, OnlyTheLongerCausalTilesOfASummingVariantGoDown) {
+  auto problem =
+      make<AttentionBackward>({.queries = 8448, .heads = 32, .kv_heads = 8, .head_size = 128, .causal = true});
+  const auto works = [&] {
+    return all_work(shape_of(problem), hopper::plan(problem, kH100).keys.schedule, describe_key_tile<80, 128>);
+  };
+  for (const Work& work : works()) EXPECT_EQ(work.backwards != 0, work.keys.tensor_row() < 8448 / 2);
+  problem.deterministic = true;
+  for (const Work& work : works()) EXPECT_EQ(work.backwards, 0);
+}
+
 TEST(AttentionCudaPlan, GroupsAreSplitOnlyWhenKeyTilesAreFew) {
   EXPECT_EQ(backward({.batch = 4, .queries = 2048, .heads = 8, .kv_heads = 2, .causal = true}).parts, 2);
   EXPECT_EQ(backward({.queries = 2048, .heads = 6, .kv_heads = 1}).parts, 6);

@@ -80,10 +80,11 @@ class BackwardKeys {
     }
     stream_.v_channel.release(tile_);
     if (steps > 0) last_turn();
-    if constexpr (C.sums_dq) {
-      if (steps > 0) dq_turn();
+    if (C.sums_dq && steps > 0) {
+      dq_turn();
+    } else {
+      stream_.k_channel.release(tile_);
     }
-    stream_.k_channel.release(tile_);
 
     const Shape& shape = params_.shape;
     const Work& work = *extent_.work;
@@ -128,14 +129,17 @@ class BackwardKeys {
   }
 
   __device__ __forceinline__ void dq_turn() {
-    Piece dq;
-    turns_.take();
-    start_dq(dq);
-    turns_.pass();
-    finish<0>(dq);
-    fragment().store(dq);
-    ptx::fence_async_shared();
-    send_dq();
+    if constexpr (C.sums_dq) {
+      Piece dq;
+      turns_.take();
+      start_dq(dq);
+      turns_.pass();
+      finish<0>(dq);
+      stream_.k_channel.release(tile_);  // first, or the next k would queue behind dQ in the copy engine
+      fragment().store(dq);
+      ptx::fence_async_shared();
+      send_dq();
+    }
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores, uint32_t step) {
@@ -151,7 +155,7 @@ class BackwardKeys {
 
   __device__ __forceinline__ void form_operands(Scores& scores, Scores& gradients) {
     finish<1>(scores);
-    stream_.to_probabilities(scores, params_, extent_, stage(step_), first_query_, own_keys());
+    stream_.to_probabilities(scores, params_, extent_, stage(step_), walk_.first_query, own_keys());
     scores.pin();
     finish<0>(gradients);
     stream_.to_score_gradients(gradients, scores, stage(step_));
@@ -201,14 +205,10 @@ class BackwardKeys {
     stream_.q_channel.release_own(step_);
   }
 
-  // In the order of Stream::for_each_block().
   __device__ __forceinline__ void advance() {
-    previous_row_ = int64_t{member_} * params_.shape.padded_queries + first_query_;
+    previous_row_ = walk_.sum_row(params_.shape);
+    walk_.advance(params_.schedule.route, extent_.blocks, params_.shape.group.value);
     ++step_;
-    if (++member_ == params_.shape.group.value) {
-      member_ = 0;
-      first_query_ += C.queries;
-    }
   }
 
   static __device__ __forceinline__ uint32_t stage(uint32_t step) { return Stream::QueryChannel::stage(step); }
@@ -226,8 +226,7 @@ class BackwardKeys {
   const Extent extent_;
   const uint32_t tile_;
   uint32_t& step_;
-  int member_ = 0;  // of the group of query heads
-  int first_query_ = 0;
+  Walk<C.queries> walk_{extent_.blocks, ptx::uniform(extent_.work->backwards) != 0};
   int64_t previous_row_ = -1;  // in the sums, counted from the tile's first
 
   Accumulator<C.head_size> dk_, dv_;

@@ -53,8 +53,9 @@ struct BackwardQueries {
         }
         for (int group = 0; group < kGroups; ++group) {
           ptx::Barrier& barrier = shared.query_channel[group].expect(tile, 2 * QueryTile::kBytes);
-          load_tile(shared.dout[group], params.dout, work.queries, group * kMmaRows, work.head, barrier);
-          load_tile(shared.q[group], params.q, work.queries, group * kMmaRows, work.head, barrier);
+          load_tile<ptx::Reuse::kNone>(shared.dout[group], params.dout, work.queries, group * kMmaRows, work.head,
+                                       barrier);
+          load_tile<ptx::Reuse::kNone>(shared.q[group], params.q, work.queries, group * kMmaRows, work.head, barrier);
         }
       });
     }

@@ -101,11 +101,17 @@ struct BackwardWideKeys {
       sum.clear();
       stream.k_channel.wait_full(tile);
       stream.v_channel.wait_full(tile);
+      const uint32_t end = step + extent.blocks * shape.group.value;
       if (group == 0) {
-        Stream::for_each_block(shape, extent.blocks,
-                               [&](int, int first) { add_to_dv(sum, params, shared, extent, step++, first); });
+        Walk<C.queries> walk(extent.blocks, ptx::uniform(extent.work->backwards) != 0);
+#pragma unroll 1
+        for (; step != end; ++step) {
+          add_to_dv(sum, params, shared, extent, step, walk.first_query);
+          walk.advance(params.schedule.route, extent.blocks, shape.group.value);
+        }
       } else {
-        Stream::for_each_block(shape, extent.blocks, [&](int, int) { add_to_dk(sum, shared, step++); });
+#pragma unroll 1
+        for (; step != end; ++step) add_to_dk(sum, shared, step);
       }
       stream.k_channel.release(tile);
       stream.v_channel.release(tile);

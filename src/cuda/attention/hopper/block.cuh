@@ -26,11 +26,11 @@ __device__ __forceinline__ void for_each_panel(const FramedMap& source, const Pl
   }
 }
 
-template <class Target>
+template <ptx::Reuse kReuse = ptx::Reuse::kLikely, class Target>
 __device__ __forceinline__ void load_tile(Target& target, const FramedMap& source, const Place& place, int rows,
                                           int head, ptx::Barrier& barrier) {
   for_each_panel<Target>(source, place, rows, head, [&](int panel, ptx::FramedCorner corner) {
-    ptx::load_box(target.panels[panel], source.map, corner, barrier);
+    ptx::load_box<kReuse>(target.panels[panel], source.map, corner, barrier);
   });
 }
 

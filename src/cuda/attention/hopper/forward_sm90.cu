@@ -58,8 +58,8 @@ struct Forward {
         for (int group = 0; group < kGroups && tile > 0; ++group)
           prefetch_tile<QueryTile>(params.q, work.queries, group * kMmaRows, work.head);
         for (int group = 0; group < kGroups; ++group) {
-          load_tile(shared.q[group], params.q, work.queries, group * kMmaRows, work.head,
-                    shared.q_channel[group].expect(tile, QueryTile::kBytes));
+          load_tile<ptx::Reuse::kNone>(shared.q[group], params.q, work.queries, group * kMmaRows, work.head,
+                                       shared.q_channel[group].expect(tile, QueryTile::kBytes));
         }
       });
     }

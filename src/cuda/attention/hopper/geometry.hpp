@@ -82,6 +82,7 @@ struct alignas(16) Work {
   int32_t blocks;  // kNone: there is no work left
   int32_t low, high;
   int32_t key_limit;  // the first key past the end of the sequence
+  int32_t backwards;  // nonzero: a tile of keys starts at its last block of queries
   int64_t sum_index;  // of the first query, in the first head that the tile meets
 
   SF_HOST_DEVICE int key_end(int query) const { return std::min(key_limit, query + high + 1); }
@@ -91,7 +92,8 @@ struct alignas(16) Work {
 // A tile's place in an Order.
 struct Turn {
   int batch, head;
-  int rank;  // among its head's tiles, longest first
+  int rank;        // among its head's tiles, longest first
+  int in_section;  // how many of its section's tiles come before it
 };
 
 // The order of the tiles. Heads go in sections whose data fit L2 together. A section runs all its heads' longest
@@ -110,7 +112,7 @@ struct Order {
     const uint32_t within = index - first_head * tiles_per_head;
     const uint32_t head = first_head + within % width;
     return {static_cast<int>(heads.quotient(head)), static_cast<int>(heads.remainder(head)),
-            static_cast<int>(within / width)};
+            static_cast<int>(within / width), static_cast<int>(within)};
   }
 };
 
@@ -124,11 +126,23 @@ struct alignas(16) Entry {
   int32_t last_section;
 };
 
+// How a tile of keys goes through the query blocks and heads that it meets. Tiles that read the same block at nearly
+// the same time find it in L2, and the sum of its dq too.
+enum class Route : uint8_t {
+  kUp,          // block by block, each for all heads of the group
+  kHeadByHead,  // for a window: neighbouring tiles are a block or two apart, which would be that many whole groups
+  // For a causal mask. A section has two tiles for each multiprocessor. The longer ones start together at the last
+  // query and go down. As each ends on the diagonal, its block takes a shorter one up, in step with those before it.
+  kDownThenUp,
+};
+
 struct Schedule {
   int32_t* claimed;     // counts the tiles that blocks have taken after their first; null deals them out in rotation
   const Entry* survey;  // null: each sequence is a whole batch item
   int32_t tiles;        // in all; with a survey, at most
   Order order;          // with a survey, only its heads count
+  Route route;
+  Divisor blocks;  // of the grid
 };
 
 // One of a head's tiles in a sequence.
@@ -136,6 +150,7 @@ struct Tile {
   Sequence sequence;
   int32_t head;
   int32_t rank;
+  bool backwards;
 };
 
 // Finds tile number `index`, and returns whether there is one.
@@ -154,6 +169,7 @@ SF_HOST_DEVICE bool locate(const Shape& shape, const Schedule& schedule, uint32_
   if (schedule.survey == nullptr) tile.sequence = {{turn.batch, 0, shape.queries}, {turn.batch, 0, shape.keys}, 0};
   tile.head = turn.head;
   tile.rank = turn.rank;
+  tile.backwards = schedule.route == Route::kDownThenUp && schedule.blocks.quotient(turn.in_section) % 2 == 0;
   return true;
 }
 
@@ -188,12 +204,37 @@ SF_HOST_DEVICE void describe_key_tile(const Shape& shape, const Tile& tile, Work
   work.head = tile.head;
   work.keys = Place::cut_after(sequence.keys, first, shape.key_frame);
   work.blocks = begin < end ? ceil_div(end - first_query, kQueries) : 0;
+  work.backwards = tile.backwards ? 1 : 0;
   work.key_limit = band.keys - first;
   work.low = band.position(first_query) - first - shape.left;
   work.high = band.position(first_query) - first + shape.right;
   work.sum_index = shape.sum_index(sequence.queries.batch, tile.head * static_cast<int>(shape.group.value),
                                    sequence.first_sum_row + first_query);
 }
+
+// A place on a key tile's Route.
+template <int kQueries>
+struct Walk {
+  int member = 0;   // of the group of query heads
+  int first_query;  // counted from the Work's
+  int stride;
+
+  SF_HOST_DEVICE Walk(int blocks, bool backwards)
+      : first_query(backwards ? (blocks - 1) * kQueries : 0), stride(backwards ? -kQueries : kQueries) {}
+
+  SF_HOST_DEVICE void advance(Route route, int blocks, int group) {
+    const bool by_heads = route == Route::kHeadByHead;
+    const bool head_ends = !by_heads || first_query + stride == blocks * kQueries;
+    const bool block_ends = by_heads || member + 1 == group;
+    first_query = by_heads && head_ends ? 0 : first_query + (block_ends ? stride : 0);
+    member = !by_heads && block_ends ? 0 : member + (head_ends ? 1 : 0);
+  }
+
+  // In the backward pass's workspace, counted from the Work's sum_index.
+  SF_HOST_DEVICE int64_t sum_row(const Shape& shape) const {
+    return int64_t{member} * shape.padded_queries + first_query;
+  }
+};
 
 // What a pass knows of its tiles, to put them in order.
 struct Tiling {

@@ -38,32 +38,21 @@ struct KeyStream {
     queue.init(kKeyThreads + 3);
   }
 
-  // Calls visit(member of the group, first query) for each query block that a tile meets. With the heads innermost,
-  // the blocks of neighbouring tiles stay a few steps apart, and find each other's data in L2.
-  template <class Visit>
-  static __device__ __forceinline__ void for_each_block(const Shape& shape, int blocks, const Visit& visit) {
-#pragma unroll 1
-    for (int first = 0; first < blocks * C.queries; first += C.queries) {
-#pragma unroll 1
-      for (int member = 0; member < shape.group.value; ++member) visit(member, first);
-    }
-  }
-
-  static __device__ __forceinline__ int64_t sum_index(const Shape& shape, const Work& work, int member, int first) {
-    return work.sum_index + int64_t{member} * shape.padded_queries + first;
-  }
-
   __device__ __forceinline__ void load(const BackwardParams& params, int warp) {
     const Shape& shape = params.shape;
     uint32_t step = 0;
     const auto stream = [&](const Work& work, const FramedMap& map, QueryTile* tiles, const float* all_sums,
                             float(*sums)[C.queries], QueryChannel& channel) {
-      for_each_block(shape, work.blocks, [&](int member, int first) {
+      Walk<C.queries> walk(work.blocks, work.backwards != 0);
+#pragma unroll 1
+      for (const uint32_t end = step + work.blocks * shape.group.value; step != end; ++step) {
         const uint32_t stage = channel.stage(step);
-        ptx::Barrier& barrier = channel.expect(step++, QueryTile::kBytes + sizeof *sums);
-        load_tile(tiles[stage], map, work.queries, first, work.head * shape.group.value + member, barrier);
-        ptx::load_bytes(sums[stage], all_sums + sum_index(shape, work, member, first), sizeof *sums, barrier);
-      });
+        ptx::Barrier& barrier = channel.expect(step, QueryTile::kBytes + sizeof *sums);
+        load_tile(tiles[stage], map, work.queries, walk.first_query, work.head * shape.group.value + walk.member,
+                  barrier);
+        ptx::load_bytes(sums[stage], all_sums + work.sum_index + walk.sum_row(shape), sizeof *sums, barrier);
+        walk.advance(params.schedule.route, work.blocks, shape.group.value);
+      }
     };
 
     if (warp == 3) {
@@ -84,8 +73,8 @@ struct KeyStream {
           prefetch_tile<KeyTile>(params.v, work.keys, 0, head);
         }
         const uint32_t stage = KeyChannel::stage(tile);
-        load_tile(v[stage], params.v, work.keys, 0, head, v_channel.expect(tile, KeyTile::kBytes));
-        load_tile(k[stage], params.k, work.keys, 0, head, k_channel.expect(tile, KeyTile::kBytes));
+        load_tile<ptx::Reuse::kNone>(v[stage], params.v, work.keys, 0, head, v_channel.expect(tile, KeyTile::kBytes));
+        load_tile<ptx::Reuse::kNone>(k[stage], params.k, work.keys, 0, head, k_channel.expect(tile, KeyTile::kBytes));
       });
     }
   }

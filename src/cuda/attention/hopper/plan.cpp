@@ -51,11 +51,11 @@ void schedule(Pass& pass, Plan& plan, const Attention& p, Tiling tiling, bool of
   tiling.section_bytes = static_cast<int32_t>(device.l2_bytes / kL2Parts);
   tiling.closing_bytes = kClosingL2Parts * tiling.section_bytes;
   tiling.closing_tiles = kClosingTilesPerBlock * device.multiprocessors;
-  if (of_keys && p.window_right >= 0 && p.window_left < 0) {
+  if (of_keys && p.window_right >= 0 && pass.schedule.route != Route::kHeadByHead) {
     // Each causal tile of keys starts further into the queries than the one before. With two tiles for each block in a
-    // section, it is claimed just as that one gets there, and the two share their loads whatever L2 can hold. A few
-    // less keep it safely ahead.
-    tiling.section_tiles = 3 * device.multiprocessors / 2;
+    // section, it is claimed just as that one gets there, and the two share their loads whatever L2 can hold. If all go
+    // up, a few less keep it safely ahead.
+    tiling.section_tiles = (pass.schedule.route == Route::kDownThenUp ? 4 : 3) * device.multiprocessors / 2;
     tiling.closing_tiles = 2 * device.multiprocessors;
     tiling.closing_bytes = std::numeric_limits<int32_t>::max();
   }
@@ -69,6 +69,7 @@ void schedule(Pass& pass, Plan& plan, const Attention& p, Tiling tiling, bool of
   pass.tiling = tiling;
   pass.schedule.tiles = static_cast<int32_t>(tiles);
   pass.shape.blocks = std::min<int64_t>(tiles, device.multiprocessors);
+  pass.schedule.blocks = Divisor::of(std::max<int64_t>(pass.shape.blocks, 1));
   pass.claims = (p.banded() || p.ragged()) && tiles > pass.shape.blocks;
   if (needs_survey(p)) {
     pass.schedule.order.heads = tiling.heads;
@@ -146,12 +147,21 @@ int group_parts(const KeyConfig& variant, const Attention& p, const Device& devi
   return parts;
 }
 
+// Which tiles go down depends on the batch, and changes the rounding of dk and dv. So it is left to the variants whose
+// bits vary anyway.
+Route route_of(const KeyConfig& variant, const Attention& p) {
+  if (p.window_right < 0) return Route::kUp;
+  if (p.window_left >= 0 && 2 * (p.window_left + p.window_right) < p.queries) return Route::kHeadByHead;
+  return variant.sums_dq ? Route::kDownThenUp : Route::kUp;
+}
+
 Pass key_pass(const Variant<KeyConfig>& variant, int parts, Plan& plan, const Attention& p, const Device& device) {
   Pass pass{.image = concat("attention/hopper/backward_", variant.head_size > 128 ? "wide_" : "", "keys_sm90"),
             .kernel = kernel_name("backward_keys", p, variant.name),
             .query_box = variant.queries,
             .key_box = variant.keys,
             .shape = block_of(2)};
+  pass.schedule.route = route_of(variant, p);
   const int64_t head_bytes = (p.head_size + p.value_size) * size_of(p.q.dtype) +
                              (variant.sums_dq ? p.head_size * size_of(DType::kFloat32) : 0);
   const Tiling tiling{.heads = Divisor::of(p.kv_heads * parts),
