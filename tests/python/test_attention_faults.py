@@ -176,7 +176,7 @@ class TestValues:
         problem.judge(problem.run(*tensors), tensors)
 
     @each_head_size
-    @pytest.mark.parametrize("rise", [6.0, 150.0, -150.0])
+    @pytest.mark.parametrize("rise", [6.0, 30.0, 150.0, 1500.0, -150.0])
     def test_a_maximum_that_moves_with_every_tile(self, backend, head_size, rise):
         problem = Problem(20, 700, head_size, torch.float16, backend.device, batch=1)
         q, k, v, dout = problem.tensors()

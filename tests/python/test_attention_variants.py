@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison"), pytest.mark.sk
 each_dtype = pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
 each_mask = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 each_summing_variant = pytest.mark.parametrize(
-    ("head_size", "variant", "tile"), [(64, "d64_128x128_dq", 128), (128, "d128_80x128_dq", 80)]
+    ("head_size", "variant", "tile"),
+    [(64, "d64_128x128_dq", 128), (96, "d96_80x128_dq", 80), (128, "d128_80x128_dq", 80)],
 )
 
 
@@ -49,6 +50,34 @@ def test_dq_summed_beside_dk_and_dv(dtype, causal, head_size, variant, tile):
     check_on(variant, "attention_backward", problems)
 
 
+@each_dtype
+@each_mask
+@pytest.mark.parametrize(
+    ("head_size", "value_size", "forward", "backward"),
+    [
+        (96, 96, "d96_128x128", "d96_96x128"),
+        (40, 72, "d96_128x128", "d96_96x128"),
+        (192, 128, "d192v128_128x128", "d192v128_96x64"),
+        (136, 8, "d192v128_128x128", "d192v128_96x64"),
+        (192, 192, "d192_128x96", "d192_96x64"),
+        (64, 136, "d192_128x96", "d192_96x64"),
+    ],
+)
+def test_sizes_between_the_powers_of_two(dtype, causal, head_size, value_size, forward, backward):
+    with seqfuse.record_calls() as calls:
+        for pair in [(95, 97), (96, 192), (97, 95), (193, 385), (500, 289)]:
+            Case(*pair, head_size, dtype, "cuda", value_size=value_size, causal=causal).check()
+    assert {call.kernel.split("16_")[1] for call in calls} == {forward, backward}
+
+
+@each_summing_variant
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1300, 100)}], ids=["down-then-up", "head-by-head"])
+def test_routes_through_grouped_heads(head_size, variant, tile, options):
+    """More tiles than blocks, so that some go down and some up, and enough that no group is split."""
+    sizes = {"sequences": 1, "heads": 20, "kv_heads": 10}
+    check_on(variant, "attention_backward", [Case(3300, 3300, head_size, device="cuda", **sizes, **options)])
+
+
 @pytest.mark.sanitize
 @each_summing_variant
 def test_a_block_sums_dq_for_several_tiles(head_size, variant, tile):
@@ -59,7 +88,7 @@ def test_a_block_sums_dq_for_several_tiles(head_size, variant, tile):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 96, 128, 192, 256])
 def test_a_block_takes_several_short_tiles(head_size):
     Problem(150, 600, head_size, device="cuda", batch=multiprocessors(), heads=2, kv_heads=1, causal=True).check()
 

@@ -30,12 +30,14 @@ struct Wgmma;
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SF_NAMES_80 SF_NAMES_64 ", " \
     "%32, %33, %34, %35, %36, %37, %38, %39"
-#define SF_NAMES_128 SF_NAMES_80 ", " \
-    "%40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, " \
-    "%56, %57, %58, %59, %60, %61, %62, %63"
-#define SF_NAMES_256 SF_NAMES_128 ", " \
+#define SF_NAMES_96 SF_NAMES_80 ", " \
+    "%40, %41, %42, %43, %44, %45, %46, %47"
+#define SF_NAMES_128 SF_NAMES_96 ", " \
+    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SF_NAMES_192 SF_NAMES_128 ", " \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SF_NAMES_256 SF_NAMES_192 ", " \
     "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
     "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -43,9 +45,10 @@ struct Wgmma;
                     "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
 #define SF_SUMS_64 SF_EIGHT(0), SF_EIGHT(8), SF_EIGHT(16), SF_EIGHT(24)
 #define SF_SUMS_80 SF_SUMS_64, SF_EIGHT(32)
-#define SF_SUMS_128 SF_SUMS_80, SF_EIGHT(40), SF_EIGHT(48), SF_EIGHT(56)
-#define SF_SUMS_256 SF_SUMS_128, SF_EIGHT(64), SF_EIGHT(72), SF_EIGHT(80), SF_EIGHT(88), \
-    SF_EIGHT(96), SF_EIGHT(104), SF_EIGHT(112), SF_EIGHT(120)
+#define SF_SUMS_96 SF_SUMS_80, SF_EIGHT(40)
+#define SF_SUMS_128 SF_SUMS_96, SF_EIGHT(48), SF_EIGHT(56)
+#define SF_SUMS_192 SF_SUMS_128, SF_EIGHT(64), SF_EIGHT(72), SF_EIGHT(80), SF_EIGHT(88)
+#define SF_SUMS_256 SF_SUMS_192, SF_EIGHT(96), SF_EIGHT(104), SF_EIGHT(112), SF_EIGHT(120)
 
 #define SF_ISSUE(N, TYPE, FLAG, OPERANDS, ...)                                                            \
   asm volatile("{ .reg .pred p;\nsetp.ne.b32 p, " FLAG ", 0;\n"                                           \
@@ -76,7 +79,9 @@ struct Wgmma;
 
 SF_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 SF_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
+SF_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 SF_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+SF_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 SF_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 // clang-format on
 

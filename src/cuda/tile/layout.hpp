@@ -20,9 +20,9 @@ inline constexpr int kMmaRows = 64;   // the rows of a warpgroup's accumulator
 inline constexpr int kMmaDepth = 16;  // what one wgmma sums over
 
 template <int kRows, int kColumns>
-  requires(kRows % kSwizzleRows == 0 && kColumns % kPanelColumns == 0)
+  requires(kRows % kSwizzleRows == 0 && kColumns % kMmaDepth == 0)
 struct TileLayout {
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;  // the last may be partly used
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;
 

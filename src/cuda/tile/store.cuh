@@ -92,9 +92,9 @@ struct alignas(128) WarpFragment {
 
   // After store() and ptx::fence_async_shared(), adds the values, in this order, to kFloats at `target`. The copy
   // engine does it in the background; call drain() before the block ends.
-  __device__ __forceinline__ void add_to_global(float* target) {
+  __device__ __forceinline__ void add_to_global(float* target, bool wanted = true) {
     __syncwarp();
-    if (ptx::elect_one()) ptx::add_floats(target, this, sizeof groups);
+    if (ptx::elect_one() && wanted) ptx::add_floats(target, this, sizeof groups);
     __syncwarp();
   }
 

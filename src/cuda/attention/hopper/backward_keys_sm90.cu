@@ -31,7 +31,7 @@ class BackwardKeys {
   static constexpr int kGroups = kKeyGroups;
 
   struct Shared {
-    [[no_unique_address]] std::conditional_t<C.sums_dq, QuerySum, Nothing> sum;
+    [[no_unique_address]] std::conditional_t<C.sums_dq(), QuerySum, Nothing> sum;
     Stream stream;
 
     __device__ __forceinline__ void init() { stream.init(); }
@@ -51,7 +51,7 @@ class BackwardKeys {
       shared.stream.queue.release(tile);
       __syncwarp();
     }
-    if constexpr (C.sums_dq) WarpFragment<kPiece>::drain();
+    if constexpr (C.sums_dq()) WarpFragment<kPiece>::drain();
   }
 
  private:
@@ -80,7 +80,7 @@ class BackwardKeys {
     }
     stream_.v_channel.release(tile_);
     if (steps > 0) last_turn();
-    if (C.sums_dq && steps > 0) {
+    if (C.sums_dq() && steps > 0) {
       dq_turn();
     } else {
       stream_.k_channel.release(tile_);
@@ -109,9 +109,9 @@ class BackwardKeys {
     turns_.take();
     start_sums();
     // With dQ in the same run of products, ptxas finds no registers for S until all of them have ended.
-    if constexpr (C.sums_dq) finish<0>(dv_, dk_);
+    if constexpr (C.sums_dq()) finish<0>(dv_, dk_);
     start_scores(scores, step_ + 1);
-    if constexpr (!C.sums_dq) finish<1>(dv_, dk_);
+    if constexpr (!C.sums_dq()) finish<1>(dv_, dk_);
     release_queries();
     start_gradients(gradients, step_ + 1);
     pass_and_send_dq();
@@ -129,7 +129,7 @@ class BackwardKeys {
   }
 
   __device__ __forceinline__ void dq_turn() {
-    if constexpr (C.sums_dq) {
+    if constexpr (C.sums_dq()) {
       Piece dq;
       turns_.take();
       start_dq(dq);
@@ -169,10 +169,10 @@ class BackwardKeys {
   // first step it is made of leftovers and never sent.
   __device__ __forceinline__ void start_sums() {
     Piece dq;
-    if constexpr (C.sums_dq) start_dq(dq);
+    if constexpr (C.sums_dq()) start_dq(dq);
     start_adding_product(dv_, p_, stream_.dout[stage(step_)].columns().afresh());
     start_adding_product(dk_, ds_, stream_.q[stage(step_)].columns().afresh());
-    if constexpr (C.sums_dq) {
+    if constexpr (C.sums_dq()) {
       store_transposed(shared_.sum.ds[step_ % 2], own_keys(), ds_);
       finish<2>(dq);
       fragment().store(dq);
@@ -188,16 +188,17 @@ class BackwardKeys {
 
   // One fence serves dS, which goes to the other warpgroup with the turn, and dQ.
   __device__ __forceinline__ void pass_and_send_dq() {
-    if constexpr (C.sums_dq) ptx::fence_async_shared();
+    if constexpr (C.sums_dq()) ptx::fence_async_shared();
     turns_.pass();
-    if constexpr (C.sums_dq) {
+    if constexpr (C.sums_dq()) {
       if (previous_row_ >= 0) send_dq();
     }
   }
 
   __device__ __forceinline__ void send_dq() {
-    float* sum = params_.sums.dq + (extent_.work->sum_index + previous_row_) * C.head_size;
-    fragment().add_to_global(sum + warp_ * WarpFragment<kPiece>::kFloats);
+    float* sum = params_.sums.dq + (extent_.work->sum_index + previous_row_) * C.dq_width();
+    const bool in_head = C.head_size == C.dq_width() || 16 * warp_ < C.head_size;
+    fragment().add_to_global(sum + warp_ * WarpFragment<kPiece>::kFloats, in_head);
   }
 
   __device__ __forceinline__ void release_queries() {
@@ -229,7 +230,8 @@ class BackwardKeys {
   Walk<C.queries> walk_{extent_.blocks, ptx::uniform(extent_.work->backwards) != 0};
   int64_t previous_row_ = -1;  // in the sums, counted from the tile's first
 
-  Accumulator<C.head_size> dk_, dv_;
+  Accumulator<C.head_size> dk_;
+  Accumulator<C.value_size> dv_;
   RegisterOperand<T, C.queries> p_, ds_;
 };
 

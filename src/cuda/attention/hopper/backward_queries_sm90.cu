@@ -13,13 +13,19 @@ template <HalfWidth T, QueryConfig C>
 struct BackwardQueries {
   static constexpr int kGroups = C.queries / kMmaRows;
   using QueryTile = SharedTile<T, kMmaRows, C.head_size>;
+  using DoutTile = SharedTile<T, kMmaRows, C.value_size>;
   using KeyTile = SharedTile<T, C.keys, C.head_size>;
+  using ValueTile = SharedTile<T, C.keys, C.value_size>;
   using Ring = Channel<C.buffers>;
 
   struct Shared {
-    QueryTile q[kGroups], dout[kGroups];
+    QueryTile q[kGroups];
+    DoutTile dout[kGroups];
     // Values and keys by turns. Values are read first and only once, so even three buffers keep a step ahead.
-    KeyTile ring[C.buffers];
+    union {
+      ValueTile v;
+      KeyTile k;
+    } ring[C.buffers];
     Channel<1> query_channel[kGroups];
     Ring ring_channel;
     WorkQueue queue;
@@ -39,20 +45,21 @@ struct BackwardQueries {
       shared.queue.follow(true, [&](const Work& work, uint32_t) {
         const int head = params.shape.group.quotient(work.head);
 #pragma unroll 1
-        for (int index = 0; index < 2 * work.blocks; ++index, ++item) {
-          ptx::Barrier& barrier = shared.ring_channel.expect(item, KeyTile::kBytes);
-          load_tile(shared.ring[Ring::stage(item)], index % 2 == 0 ? params.v : params.k, work.keys, index / 2 * C.keys,
-                    head, barrier);
+        for (int first = 0; first < work.blocks * C.keys; first += C.keys, item += 2) {
+          load_tile(shared.ring[Ring::stage(item)].v, params.v, work.keys, first, head,
+                    shared.ring_channel.expect(item, ValueTile::kBytes));
+          load_tile(shared.ring[Ring::stage(item + 1)].k, params.k, work.keys, first, head,
+                    shared.ring_channel.expect(item + 1, KeyTile::kBytes));
         }
       });
     } else if (warp == 1) {
       shared.queue.follow(false, [&](const Work& work, uint32_t tile) {
         for (int group = 0; group < kGroups && tile > 0; ++group) {
-          prefetch_tile<QueryTile>(params.dout, work.queries, group * kMmaRows, work.head);
+          prefetch_tile<DoutTile>(params.dout, work.queries, group * kMmaRows, work.head);
           prefetch_tile<QueryTile>(params.q, work.queries, group * kMmaRows, work.head);
         }
         for (int group = 0; group < kGroups; ++group) {
-          ptx::Barrier& barrier = shared.query_channel[group].expect(tile, 2 * QueryTile::kBytes);
+          ptx::Barrier& barrier = shared.query_channel[group].expect(tile, QueryTile::kBytes + DoutTile::kBytes);
           load_tile<ptx::Reuse::kNone>(shared.dout[group], params.dout, work.queries, group * kMmaRows, work.head,
                                        barrier);
           load_tile<ptx::Reuse::kNone>(shared.q[group], params.q, work.queries, group * kMmaRows, work.head, barrier);
@@ -83,8 +90,8 @@ struct BackwardQueries {
       shared.query_channel[group].wait_full(tile);
 #pragma unroll 1
       for (int block = 0; block < extent.blocks; ++block, item += 2) {
-        const KeyTile& v = shared.ring[Ring::stage(item)];
-        const KeyTile& k = shared.ring[Ring::stage(item + 1)];
+        const ValueTile& v = shared.ring[Ring::stage(item)].v;
+        const KeyTile& k = shared.ring[Ring::stage(item + 1)].k;
         Accumulator<C.keys> gradients;
         Accumulator<C.keys> scores;
         shared.ring_channel.wait_full(item);

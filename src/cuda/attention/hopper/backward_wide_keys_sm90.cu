@@ -11,7 +11,7 @@ namespace sf::cuda::attention::hopper {
 
 template <HalfWidth T, KeyConfig C>
 struct BackwardWideKeys {
-  static_assert(C.keys == kMmaRows && C.key_stages == 1 && !C.sums_dq);
+  static_assert(C.keys == kMmaRows && C.key_stages == 1 && !C.sums_dq());
   static constexpr int kGroups = kKeyGroups;
   using Stream = KeyStream<T, C>;
   using Operand = RegisterOperand<T, C.queries>;
@@ -32,7 +32,7 @@ struct BackwardWideKeys {
     shared.stream.load(params, warp);
   }
 
-  static __device__ __forceinline__ void add_to_dv(Accumulator<C.head_size>& dv, const BackwardParams& params,
+  static __device__ __forceinline__ void add_to_dv(Accumulator<C.value_size>& dv, const BackwardParams& params,
                                                    Shared& shared, const Extent& extent, uint32_t step,
                                                    int first_query) {
     Stream& stream = shared.stream;
@@ -97,28 +97,30 @@ struct BackwardWideKeys {
     for (uint32_t tile = 0;; ++tile) {
       const Extent extent = Extent::of_keys(stream.queue.take(tile), 0);
       if (extent.blocks == Work::kNone) return;
-      Accumulator<C.head_size> sum;
-      sum.clear();
-      stream.k_channel.wait_full(tile);
-      stream.v_channel.wait_full(tile);
+      const Work& work = *extent.work;
       const uint32_t end = step + extent.blocks * shape.group.value;
       if (group == 0) {
-        Walk<C.queries> walk(extent.blocks, ptx::uniform(extent.work->backwards) != 0);
+        Accumulator<C.value_size> dv;
+        dv.clear();
+        Walk<C.queries> walk(extent.blocks, ptx::uniform(work.backwards) != 0);
+        stream.k_channel.wait_full(tile);
 #pragma unroll 1
         for (; step != end; ++step) {
-          add_to_dv(sum, params, shared, extent, step, walk.first_query);
+          add_to_dv(dv, params, shared, extent, step, walk.first_query);
           walk.advance(params.schedule.route, extent.blocks, shape.group.value);
         }
+        stream.k_channel.release(tile);
+        store_tile<T>(params.dv, work.keys, shape.key_frame, work.head, 0, shape.value_size, dv, {1, 1});
       } else {
+        Accumulator<C.head_size> dk;
+        dk.clear();
+        stream.v_channel.wait_full(tile);
 #pragma unroll 1
-        for (; step != end; ++step) add_to_dk(sum, shared, step);
+        for (; step != end; ++step) add_to_dk(dk, shared, step);
+        stream.v_channel.release(tile);
+        store_tile<T>(params.dk, work.keys, shape.key_frame, work.head, 0, shape.head_size, dk,
+                      {params.scale, params.scale});
       }
-      stream.k_channel.release(tile);
-      stream.v_channel.release(tile);
-      const float factor = group == 0 ? 1 : params.scale;
-      const Work& work = *extent.work;
-      store_tile<T>(group == 0 ? params.dv : params.dk, work.keys, shape.key_frame, work.head, 0,
-                    group == 0 ? shape.value_size : shape.head_size, sum, {factor, factor});
       stream.queue.release(tile);
       __syncwarp();
     }

@@ -17,11 +17,13 @@ struct Forward {
   static constexpr int kStages = C.buffers / 2;
   using QueryTile = SharedTile<T, kMmaRows, C.head_size>;
   using KeyTile = SharedTile<T, C.keys, C.head_size>;
+  using ValueTile = SharedTile<T, C.keys, C.value_size>;
   using KeyChannel = Channel<kStages>;
 
   struct Shared {
     QueryTile q[kGroups];
-    KeyTile k[kStages], v[kStages];
+    KeyTile k[kStages];
+    ValueTile v[kStages];
     Channel<1> q_channel[kGroups];
     KeyChannel k_channel, v_channel;
     WorkQueue queue;
@@ -36,11 +38,11 @@ struct Forward {
 
   static __device__ __forceinline__ void load(const ForwardParams& params, Shared& shared, int warp) {
     uint32_t step = 0;
-    const auto stream = [&](const Work& work, const FramedMap& map, KeyTile* tiles, KeyChannel& channel) {
+    const auto stream = [&](const Work& work, const FramedMap& map, auto* tiles, KeyChannel& channel) {
       const int head = params.shape.group.quotient(work.head);
 #pragma unroll 1
       for (int block = 0; block < work.blocks; ++block, ++step) {
-        ptx::Barrier& barrier = channel.expect(step, KeyTile::kBytes);
+        ptx::Barrier& barrier = channel.expect(step, sizeof *tiles);
         load_tile(tiles[channel.stage(step)], map, work.keys, block * C.keys, head, barrier);
       }
     };
@@ -67,7 +69,7 @@ struct Forward {
 
   static __device__ __forceinline__ void compute(const ForwardParams& params, Shared& shared, int group) {
     const Turns<kGroups> turns(group);
-    Accumulator<C.head_size> output;
+    Accumulator<C.value_size> output;
     RegisterOperand<T, C.keys> weights;
     OnlineSoftmax softmax;
     uint32_t tile = 0;
@@ -137,7 +139,7 @@ struct Forward {
   }
 
   static __device__ __forceinline__ void write(const ForwardParams& params, WorkQueue& queue, uint32_t tile, int group,
-                                               const Accumulator<C.head_size>& output, const OnlineSoftmax& softmax) {
+                                               const Accumulator<C.value_size>& output, const OnlineSoftmax& softmax) {
     const Place place = queue[tile].queries;
     const int head = queue[tile].head;
     queue.release(tile);

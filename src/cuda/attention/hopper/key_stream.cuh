@@ -17,13 +17,15 @@ inline constexpr int kKeyThreads = kKeyGroups * kWarpgroupThreads;
 template <HalfWidth T, KeyConfig C>
 struct KeyStream {
   using KeyTile = SharedTile<T, C.keys, C.head_size>;
-  using QueryTile = SharedTile<T, C.queries, C.head_size>;
+  using ValueTile = SharedTile<T, C.keys, C.value_size>;
   using KeyChannel = Channel<C.key_stages>;
   using QueryChannel = Channel<kQueryStages>;
   using Scores = Accumulator<C.queries>;
 
-  KeyTile k[C.key_stages], v[C.key_stages];
-  QueryTile q[kQueryStages], dout[kQueryStages];
+  KeyTile k[C.key_stages];
+  ValueTile v[C.key_stages];
+  SharedTile<T, C.queries, C.head_size> q[kQueryStages];
+  SharedTile<T, C.queries, C.value_size> dout[kQueryStages];
   float log2_sum[kQueryStages][C.queries];  // comes with q
   float delta[kQueryStages][C.queries];     // comes with dout
   KeyChannel k_channel, v_channel;
@@ -31,8 +33,8 @@ struct KeyStream {
   WorkQueue queue;
 
   __device__ __forceinline__ void init() {
-    k_channel.init(kKeyWarps);
-    v_channel.init(kKeyWarps);
+    k_channel.init(C.keys / kMmaRows * kWarpgroupWarps);  // with 64 keys, one warpgroup reads k and the other v
+    v_channel.init(C.keys / kMmaRows * kWarpgroupWarps);
     q_channel.init(kKeyThreads);
     dout_channel.init(kKeyThreads);
     queue.init(kKeyThreads + 3);
@@ -41,13 +43,13 @@ struct KeyStream {
   __device__ __forceinline__ void load(const BackwardParams& params, int warp) {
     const Shape& shape = params.shape;
     uint32_t step = 0;
-    const auto stream = [&](const Work& work, const FramedMap& map, QueryTile* tiles, const float* all_sums,
+    const auto stream = [&](const Work& work, const FramedMap& map, auto* tiles, const float* all_sums,
                             float(*sums)[C.queries], QueryChannel& channel) {
       Walk<C.queries> walk(work.blocks, work.backwards != 0);
 #pragma unroll 1
       for (const uint32_t end = step + work.blocks * shape.group.value; step != end; ++step) {
         const uint32_t stage = channel.stage(step);
-        ptx::Barrier& barrier = channel.expect(step, QueryTile::kBytes + sizeof *sums);
+        ptx::Barrier& barrier = channel.expect(step, sizeof *tiles + sizeof *sums);
         load_tile(tiles[stage], map, work.queries, walk.first_query, work.head * shape.group.value + walk.member,
                   barrier);
         ptx::load_bytes(sums[stage], all_sums + work.sum_index + walk.sum_row(shape), sizeof *sums, barrier);
@@ -70,10 +72,10 @@ struct KeyStream {
         const int head = params.parts.quotient(work.head);
         if (C.key_stages == 1 && tile > 0) {
           prefetch_tile<KeyTile>(params.k, work.keys, 0, head);
-          prefetch_tile<KeyTile>(params.v, work.keys, 0, head);
+          prefetch_tile<ValueTile>(params.v, work.keys, 0, head);
         }
         const uint32_t stage = KeyChannel::stage(tile);
-        load_tile<ptx::Reuse::kNone>(v[stage], params.v, work.keys, 0, head, v_channel.expect(tile, KeyTile::kBytes));
+        load_tile<ptx::Reuse::kNone>(v[stage], params.v, work.keys, 0, head, v_channel.expect(tile, ValueTile::kBytes));
         load_tile<ptx::Reuse::kNone>(k[stage], params.k, work.keys, 0, head, k_channel.expect(tile, KeyTile::kBytes));
       });
     }

@@ -25,9 +25,16 @@ constexpr Variant<QueryConfig> kQueryVariants[] = {SF_QUERY_VARIANTS(SF_ROW)};
 constexpr Variant<KeyConfig> kKeyVariants[] = {SF_KEY_VARIANTS(SF_ROW) SF_WIDE_KEY_VARIANTS(SF_ROW)};
 #undef SF_ROW
 
-int padded_head_size(const Attention& p) {
-  const int64_t size = std::max(p.head_size, p.value_size);
-  return size <= 64 ? 64 : size <= 128 ? 128 : 256;
+// The sizes of the smallest variants that hold a problem's.
+std::pair<int, int> padded_sizes(const Attention& p) {
+  const auto* fits = std::ranges::find_if(kForwardVariants, [&](const QueryConfig& variant) {
+    return variant.head_size >= p.head_size && variant.value_size >= p.value_size;
+  });
+  return {fits->head_size, fits->value_size};
+}
+
+bool has_sizes_of(const auto& variant, const Attention& p) {
+  return std::pair(variant.head_size, variant.value_size) == padded_sizes(p);
 }
 
 void expect_loadable(const Tensor& tensor, bool ragged) {
@@ -107,15 +114,15 @@ double estimated_cost(const QueryConfig& variant, const Attention& p, const Devi
 const Variant<QueryConfig>& choose(std::span<const Variant<QueryConfig>> variants, const Attention& p,
                                    const Device& device, bool any_batch = false) {
   return *std::ranges::min_element(variants, {}, [&](const QueryConfig& variant) {
-    return std::pair(variant.head_size != padded_head_size(p),
-                     any_batch ? variant.queries : estimated_cost(variant, p, device));
+    return std::pair(!has_sizes_of(variant, p), any_batch ? variant.queries : estimated_cost(variant, p, device));
   });
 }
 
 const Variant<KeyConfig>& choose_key_variant(const AttentionBackward& p) {
   return *std::ranges::find_if(kKeyVariants, [&](const KeyConfig& variant) {
-    return variant.head_size == padded_head_size(p) && keys_per_query(p) >= variant.pays_from &&
-           !(variant.sums_dq && p.deterministic);
+    return has_sizes_of(variant, p) &&
+           keys_per_query(p) >= (p.banded() ? variant.banded_pays_from : variant.pays_from) &&
+           !(variant.sums_dq() && p.deterministic);
   });
 }
 
@@ -147,12 +154,12 @@ int group_parts(const KeyConfig& variant, const Attention& p, const Device& devi
   return parts;
 }
 
-// Which tiles go down depends on the batch, and changes the rounding of dk and dv. So it is left to the variants whose
-// bits vary anyway.
-Route route_of(const KeyConfig& variant, const Attention& p) {
+// Without grouped heads, tiles that all go up stay close enough. Which ones would go down depends on the batch, and
+// changes the rounding of dk and dv, so that is left to the variants whose bits vary anyway.
+Route route_of(const KeyConfig& variant, int parts, const Attention& p) {
   if (p.window_right < 0) return Route::kUp;
   if (p.window_left >= 0 && 2 * (p.window_left + p.window_right) < p.queries) return Route::kHeadByHead;
-  return variant.sums_dq ? Route::kDownThenUp : Route::kUp;
+  return variant.sums_dq() && p.group() > parts ? Route::kDownThenUp : Route::kUp;
 }
 
 Pass key_pass(const Variant<KeyConfig>& variant, int parts, Plan& plan, const Attention& p, const Device& device) {
@@ -161,9 +168,9 @@ Pass key_pass(const Variant<KeyConfig>& variant, int parts, Plan& plan, const At
             .query_box = variant.queries,
             .key_box = variant.keys,
             .shape = block_of(2)};
-  pass.schedule.route = route_of(variant, p);
+  pass.schedule.route = route_of(variant, parts, p);
   const int64_t head_bytes = (p.head_size + p.value_size) * size_of(p.q.dtype) +
-                             (variant.sums_dq ? p.head_size * size_of(DType::kFloat32) : 0);
+                             (variant.sums_dq() ? p.head_size * size_of(DType::kFloat32) : 0);
   const Tiling tiling{.heads = Divisor::of(p.kv_heads * parts),
                       .rows = variant.keys,
                       .sharing = 1,
@@ -229,10 +236,10 @@ BackwardPlan plan(const AttentionBackward& p, const Device& device) {
     result.dk_parts = result.reserve<std::byte>(result.parts * p.dk.bytes());
     result.dv_parts = result.reserve<std::byte>(result.parts * p.dv.bytes());
   }
-  if (keys.sums_dq) {
-    result.dq_width = keys.head_size;
+  if (keys.sums_dq()) {
+    result.dq_width = keys.dq_width();
     result.piece_queries = keys.piece_queries();
-    result.dq = result.reserve<float>(rows * keys.head_size);
+    result.dq = result.reserve<float>(rows * keys.dq_width());
   } else {
     result.queries = query_pass("backward_queries", choose(kQueryVariants, p, device), result, p, device);
   }
