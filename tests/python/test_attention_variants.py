@@ -71,11 +71,11 @@ def test_sizes_between_the_powers_of_two(dtype, causal, head_size, value_size, f
 
 
 @each_summing_variant
-@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1300, 100)}], ids=["down-then-up", "head-by-head"])
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1400, 100)}], ids=["down-then-up", "head-by-head"])
 def test_routes_through_grouped_heads(head_size, variant, tile, options):
     """More tiles than blocks, so that some go down and some up, and enough that no group is split."""
     sizes = {"sequences": 1, "heads": 20, "kv_heads": 10}
-    check_on(variant, "attention_backward", [Case(3300, 3300, head_size, device="cuda", **sizes, **options)])
+    check_on(variant, "attention_backward", [Case(3300, 4800, head_size, device="cuda", **sizes, **options)])
 
 
 @pytest.mark.sanitize
