@@ -2,6 +2,7 @@
 # the CUDA runtime stay out of the build.
 set(SEQFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (when nvcc is found)")
 set(SEQFUSE_CUDA_ARCHS 80 90 CACHE STRING "Architectures of the portable kernels, from 80 on")
+set(SEQFUSE_CUDA_CACHE "" CACHE PATH "A folder in which builds share their compiled GPU kernels")
 option(SEQFUSE_CUDA_DEBUG "Add line numbers, and trap on a barrier that is never released" OFF)
 
 if(SEQFUSE_CUDA)
@@ -12,40 +13,26 @@ if(SEQFUSE_CUDA AND SEQFUSE_NVCC)
   execute_process(COMMAND ${SEQFUSE_NVCC} --version OUTPUT_VARIABLE nvcc_banner)
   string(REGEX MATCH "release ([0-9.]+)" nvcc_release "${nvcc_banner}")
   set(SEQFUSE_CUDA_VERSION ${CMAKE_MATCH_1})
+  file(REAL_PATH ${SEQFUSE_NVCC} nvcc_file)
+  cmake_path(GET nvcc_file PARENT_PATH nvcc_folder)
+  find_program(SEQFUSE_FATBINARY fatbinary HINTS ${nvcc_folder} NO_CACHE REQUIRED)
 elseif(SEQFUSE_CUDA STREQUAL "AUTO")
   message(WARNING "seqfuse: nvcc was not found, so this build is CPU-only")
 elseif(SEQFUSE_CUDA)
   message(FATAL_ERROR "seqfuse: SEQFUSE_CUDA is on, but nvcc was not found")
 endif()
 
-# A file named *_sm90.cu is built for Hopper alone; any other for SEQFUSE_CUDA_ARCHS, and as PTX for later cards.
-# The source has just two forms, before Hopper and from it on, so the front end runs at most twice. The PTX must be the
-# second: the host lets kernels overlap on such cards, and only that form waits for the kernel before it.
-function(seqfuse_nvcc_flags source result)
-  set(flags -std=c++20 --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR}/src)
-  if(source MATCHES "_sm90\\.cu$")
-    list(APPEND flags -gencode=arch=compute_90a,code=sm_90a)
-  else()
-    foreach(arch IN LISTS SEQFUSE_CUDA_ARCHS)
-      if(arch LESS 90)
-        list(APPEND flags -gencode=arch=compute_80,code=sm_${arch})
-      else()
-        list(APPEND flags -gencode=arch=compute_90,code=sm_${arch})
-      endif()
-    endforeach()
-    list(APPEND flags -gencode=arch=compute_90,code=compute_90)
-  endif()
-  if(SEQFUSE_CUDA_DEBUG)
-    list(APPEND flags -lineinfo -DSF_BARRIER_TIMEOUT)
-  endif()
-  set(${result} ${flags} PARENT_SCOPE)
-endfunction()
-
 # Makes an object library that defines sf::cuda::embedded_images() for the .cu files below `root`. Each one's fatbin
-# and ptxas report land in images/ in the build folder.
+# and ptxas report land in images/ in the build folder. A file named *_sm90.cu is built for Hopper alone; any other
+# for SEQFUSE_CUDA_ARCHS, and as PTX for later cards.
 function(seqfuse_add_images target root)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/images)
   set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CompileImage.cmake)
+  set(include ${PROJECT_SOURCE_DIR}/src)
+  set(flags -std=c++20 --expt-relaxed-constexpr -I${include})
+  if(SEQFUSE_CUDA_DEBUG)
+    list(APPEND flags -lineinfo -DSF_BARRIER_TIMEOUT)
+  endif()
   set(sources)
   if(SEQFUSE_HAS_CUDA)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${root} ${root}/*.cu)
@@ -55,10 +42,14 @@ function(seqfuse_add_images target root)
   foreach(source IN LISTS sources)
     string(REGEX REPLACE "\\.cu$" "" name ${source})
     string(MAKE_C_IDENTIFIER ${name} symbol)
-    seqfuse_nvcc_flags(${source} flags)
+    set(archs ${SEQFUSE_CUDA_ARCHS})
+    if(name MATCHES "_sm90$")
+      set(archs 90a)
+    endif()
     add_custom_command(
       OUTPUT ${folder}/${symbol}.cpp
-      COMMAND ${CMAKE_COMMAND} -DNVCC=${SEQFUSE_NVCC} "-DFLAGS=${flags}" -DSOURCE=${root}/${source}
+      COMMAND ${CMAKE_COMMAND} -DNVCC=${SEQFUSE_NVCC} -DFATBINARY=${SEQFUSE_FATBINARY} "-DFLAGS=${flags}"
+              "-DARCHS=${archs}" -DINCLUDE=${include} -DCACHE_FOLDER=${SEQFUSE_CUDA_CACHE} -DSOURCE=${root}/${source}
               -DSTEM=${folder}/${symbol} -DSYMBOL=${symbol} -DSTRICT=${SEQFUSE_WERROR} -P ${script}
       DEPENDS ${root}/${source} ${script}
       DEPFILE ${folder}/${symbol}.d
