@@ -55,42 +55,49 @@ const ExchangeTable* exchange_table(PyObject* array) {
 
 }  // namespace
 
-Lender::Lender(PyObject* given) : framework(given) {
-  static PyObject* const name = interned("is_negated");
-  is_negated = owned(PyObject_GetAttr(given, name));
-}
-
-// DLPack has no word for a lazily negated or conjugated view, and an exchange table drops the flags.
-bool Array::borrow_from_table(PyObject* array, const Lender& lender) {
-  const ExchangeTable* table = lender.is_negated.get() != Py_None ? exchange_table(array) : nullptr;
+bool describe(PyObject* array, DLTensor& tensor) {
+  const ExchangeTable* table = exchange_table(array);
   if (table == nullptr) return false;
-  const Object negated(PyObject_CallFunctionObjArgs(lender.is_negated.get(), array, nullptr));
-  if (negated.get() == Py_False && table->borrow(array, &tensor_) == 0) return tensor_.dtype.code != kDLComplex;
+  if (table->borrow(array, &tensor) == 0) return true;
   PyErr_Clear();  // export() fails too, and with a message that names the argument
   return false;
 }
 
-void Array::borrow(PyObject* array, const char* name, bool written, const Lender& lender) {
-  static PyObject* const export_name = interned("export");
-  read_only_ = false;
-  if (borrow_from_table(array, lender)) return;
-  const Object argument = owned(PyUnicode_FromString(name));
-  capsule_ = call_method(lender.framework, export_name, array, argument.get(), written ? Py_True : Py_False);
-  unpack_capsule(name);
+Borrower::Borrower(PyObject* framework) : framework_(framework) {
+  static PyObject* const name = interned("is_negated");
+  is_negated_ = owned(PyObject_GetAttr(framework, name));
 }
 
-void Array::unpack_capsule(const char* name) {
-  PyObject* capsule = capsule_.get();
+void Borrower::borrow(PyObject* array, const char* name, bool written, DLTensor& tensor) {
+  if (is_negated_.get() != Py_None && exchange_table(array) != nullptr) {
+    const Object negated(PyObject_CallFunctionObjArgs(is_negated_.get(), array, nullptr));
+    if (negated.get() == Py_False && describe(array, tensor) && tensor.dtype.code != kDLComplex) return;
+    PyErr_Clear();
+  }
+  borrow_exported(array, name, written, tensor);
+}
+
+void Borrower::borrow_fresh(PyObject* array, const char* name, DLTensor& tensor) {
+  if (is_negated_.get() == Py_None || !describe(array, tensor)) borrow_exported(array, name, /*written=*/true, tensor);
+}
+
+void Borrower::borrow_exported(PyObject* array, const char* name, bool written, DLTensor& tensor) {
+  static PyObject* const method = interned("export");
+  const Object argument = owned(PyUnicode_FromString(name));
+  capsules_.push_back(call_method(framework_, method, array, argument.get(), written ? Py_True : Py_False));
+  PyObject* capsule = capsules_.back().get();
   if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
-    tensor_ = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"))->dl_tensor;
+    tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"))->dl_tensor;
     return;
   }
   const auto* managed = static_cast<const VersionedTensor*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
   if (managed == nullptr || managed->major != 1) {
     raise(PyExc_TypeError, "%s: its __dlpack__ gave %R, expected a capsule of DLPack 0.x or 1.x", name, capsule);
   }
-  tensor_ = managed->tensor;
-  read_only_ = (managed->flags & VersionedTensor::kReadOnly) != 0;
+  if (written && (managed->flags & VersionedTensor::kReadOnly) != 0) {
+    raise(PyExc_ValueError, "%s: got a read-only array, expected one that can be written", name);
+  }
+  tensor = managed->tensor;
 }
 
 }  // namespace sf::python

@@ -3,34 +3,32 @@
 
 #include <dlpack/dlpack.h>
 
+#include <vector>
+
 #include "object.hpp"
 
 namespace sf::python {
 
-// A seqfuse.frameworks.Framework, with what is asked of it for every array looked up once.
-struct Lender {
-  explicit Lender(PyObject* given);
+// Fills in `tensor` if DLPack's C exchange table can. It says nothing of a lazily negated or conjugated view.
+bool describe(PyObject* array, DLTensor& tensor);
 
-  PyObject* framework;
-  Object is_negated;
-};
-
-class Array {
+// Borrows the arrays of one call from a seqfuse.frameworks.Framework. The caller keeps them alive.
+class Borrower {
  public:
-  // Uses DLPack's C exchange table where that loses nothing, and framework.export(array, name, written) elsewhere.
-  // The caller keeps `array` alive.
-  void borrow(PyObject* array, const char* name, bool written, const Lender& lender);
+  explicit Borrower(PyObject* framework);
 
-  const DLTensor* tensor() const { return &tensor_; }
-  bool read_only() const { return read_only_; }
+  // Uses the exchange table where that loses nothing, and framework.export(array, name, written) elsewhere.
+  void borrow(PyObject* array, const char* name, bool written, DLTensor& tensor);
+
+  // The same for an array that the framework has just allocated.
+  void borrow_fresh(PyObject* array, const char* name, DLTensor& tensor);
 
  private:
-  bool borrow_from_table(PyObject* array, const Lender& lender);
-  void unpack_capsule(const char* name);
+  void borrow_exported(PyObject* array, const char* name, bool written, DLTensor& tensor);
 
-  DLTensor tensor_{};
-  bool read_only_ = false;
-  Object capsule_;  // never consumed: its own destructor gives the tensor back
+  PyObject* framework_;
+  Object is_negated_;
+  std::vector<Object> capsules_;  // never consumed: their own destructors give the tensors back
 };
 
 }  // namespace sf::python

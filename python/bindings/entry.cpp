@@ -1,9 +1,11 @@
 #include "entry.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <concepts>
 #include <cstring>
+#include <map>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -30,10 +32,30 @@ Object fields_by_name(const Entry& entry, PyObject* const* values) {
   return fields;
 }
 
-void expect_count(const Entry& entry, Py_ssize_t count) {
-  const Py_ssize_t expected = std::ssize(entry.fields) + 1;
-  if (count != expected) raise(PyExc_TypeError, "%s: got %zd arguments, expected %zd", entry.name, count, expected);
-}
+// The values of an entry's fields, from the arguments after the framework.
+class Values {
+ public:
+  Values(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
+    const Py_ssize_t expected = std::ssize(entry.fields);
+    const bool has_runs = count - 1 < expected;
+    Py_ssize_t found = 0;
+    const auto add = [&](PyObject* value) { values_[std::min(found++, expected)] = value; };
+    for (Py_ssize_t index = 1; index < count; ++index) {
+      PyObject* given = arguments[index];
+      if (has_runs && PyTuple_CheckExact(given)) {
+        for (Py_ssize_t item = 0, size = PyTuple_Size(given); item < size; ++item) add(PyTuple_GetItem(given, item));
+      } else {
+        add(given);
+      }
+    }
+    if (found != expected) raise(PyExc_TypeError, "%s: got %zd fields, expected %zd", entry.name, found, expected);
+  }
+
+  PyObject* const* data() const { return values_.data(); }
+
+ private:
+  std::array<PyObject*, Entry::kMaxFields + 1> values_;
+};
 
 // What a plan asked to be allocated. A model repeats its calls, and the library plans each one again when it runs it,
 // so a call that resembles an earlier one skips its own plan. That is only a guess: the library checks both sizes.
@@ -49,11 +71,12 @@ std::array<Needs, 256> recent_needs;  // by signature; the GIL guards it
 class Call {
  public:
   Call(const Entry& entry, PyObject* framework, PyObject* const* values)
-      : entry_(entry), framework_(framework), lender_(framework), values_(values) {
+      : entry_(entry), framework_(framework), borrower_(framework), values_(values) {
+    std::memset(args_.data(), 0, entry.struct_size);
     store(0, entry.struct_size);
     sign(reinterpret_cast<uintptr_t>(&entry));
     for (size_t index = 0; index < entry.fields.size(); ++index) {
-      if (values[index] != Py_None) read(index, values[index]);
+      if (values[index] != Py_None && !is_zero(index)) read(index, values[index]);
     }
   }
 
@@ -101,12 +124,12 @@ class Call {
   sf_status launch(Needs needs, sf_context context) {
     if (checkpoints_index_) allocate_checkpoints(*checkpoints_index_, needs.checkpoint_elements);
     Object workspace;
-    Array workspace_array;
     if (needs.workspace_bytes > 0) {
       static PyObject* const method = interned("workspace");
       workspace = call_method(framework_, method, values_[0], owned(PyLong_FromSize_t(needs.workspace_bytes)).get());
-      workspace_array.borrow(workspace.get(), "workspace", /*written=*/true, lender_);
-      context.workspace = static_cast<char*>(workspace_array.tensor()->data) + workspace_array.tensor()->byte_offset;
+      DLTensor tensor;
+      borrower_.borrow_fresh(workspace.get(), "workspace", tensor);
+      context.workspace = static_cast<char*>(tensor.data) + tensor.byte_offset;
       context.workspace_bytes = needs.workspace_bytes;
     }
     PyThreadState* interpreter = PyEval_SaveThread();
@@ -133,16 +156,15 @@ class Call {
     std::memcpy(args_.data() + offset, static_cast<const void*>(&value), sizeof(int64_t));
   }
 
+  bool is_zero(size_t index) const { return values_[index] == Py_False && entry_.fields[index].kind == Field::kInteger; }
+
   void read(size_t index, PyObject* value) {
     const Field& field = entry_.fields[index];
     sign(index);
     if (field.kind == Field::kInput || field.kind == Field::kOutput) {
-      arrays_[index].borrow(value, field.name, field.kind == Field::kOutput, lender_);
-      if (field.kind == Field::kOutput && arrays_[index].read_only()) {
-        raise(PyExc_ValueError, "%s: got a read-only array, expected one that can be written", field.name);
-      }
-      store(field.offset, arrays_[index].tensor());
-      sign(*arrays_[index].tensor());
+      borrower_.borrow(value, field.name, field.kind == Field::kOutput, tensors_[index]);
+      store(field.offset, &tensors_[index]);
+      sign(tensors_[index]);
       return;
     }
     if (field.kind == Field::kCheckpoints) {
@@ -154,7 +176,7 @@ class Call {
         field.kind == Field::kInteger ? PyLong_AsLongLong(value) : std::bit_cast<int64_t>(PyFloat_AsDouble(value));
     store(field.offset, bits);
     sign(bits);
-    if (PyErr_Occurred() != nullptr) {
+    if (bits < 0 && PyErr_Occurred() != nullptr) {  // both conversions fail with -1
       PyErr_Clear();
       const char* expected = field.kind == Field::kInteger ? "an integer or a bool" : "a number";
       raise(PyExc_TypeError, "%s: got %R, expected %s", field.name, value, expected);
@@ -164,15 +186,15 @@ class Call {
   void allocate_checkpoints(size_t index, int64_t elements) {
     static PyObject* const method = interned("checkpoints");
     checkpoints_ = call_method(framework_, method, values_[0], owned(PyLong_FromLongLong(elements)).get());
-    arrays_[index].borrow(checkpoints_.get(), entry_.fields[index].name, /*written=*/true, lender_);
-    store(entry_.fields[index].offset, arrays_[index].tensor());
+    borrower_.borrow_fresh(checkpoints_.get(), entry_.fields[index].name, tensors_[index]);
+    store(entry_.fields[index].offset, &tensors_[index]);
   }
 
   sf_context make_context() const {
     static PyObject* const stream = interned("stream");
     static PyObject* const threads = interned("threads");
     sf_context context{.struct_size = sizeof context};
-    const DLDevice device = arrays_[0].tensor()->device;
+    const DLDevice device = values_[0] != Py_None ? tensors_[0].device : DLDevice{};
     if (device.device_type == kDLCUDA) {
       const Object index = owned(PyLong_FromLong(device.device_id));
       context.stream = PyLong_AsVoidPtr(call_method(framework_, stream, index.get()).get());
@@ -188,7 +210,7 @@ class Call {
     static PyObject* const method = interned("dense_copy");
     for (size_t index = 0; index < entry_.fields.size(); ++index) {
       const Field& field = entry_.fields[index];
-      if (field.name != name || field.kind != Field::kInput || copies_[index]) continue;
+      if (field.name != name || field.kind != Field::kInput || copies_.contains(index)) continue;
       const Object op = owned(PyUnicode_FromString(entry_.name));
       const Object reason = owned(PyUnicode_FromString(sf_last_error()));
       copies_[index] = call_method(framework_, method, values_[index], op.get(), reason.get());
@@ -205,7 +227,7 @@ class Call {
     const Object fields = fields_by_name(entry_, values_);
     for (size_t index = 0; index < entry_.fields.size(); ++index) {
       const Object name = owned(PyUnicode_FromString(entry_.fields[index].name));
-      if (copies_[index] && PyList_Append(copied.get(), name.get()) != 0) throw PythonError{};
+      if (copies_.contains(index) && PyList_Append(copied.get(), name.get()) != 0) throw PythonError{};
     }
     const Object finish = owned(
         PyObject_CallFunction(observer.get(), "sssddnOO", entry_.name, plan.kernel, plan.reason, plan.flops, plan.bytes,
@@ -217,14 +239,14 @@ class Call {
 
   const Entry& entry_;
   PyObject* framework_;
-  Lender lender_;
+  Borrower borrower_;
   PyObject* const* values_;
   uint64_t signature_ = 0;  // a hash of everything but the arrays' addresses
   Object checkpoints_ = none();
   std::optional<size_t> checkpoints_index_;  // the field, if they are asked for
-  alignas(int64_t) std::array<std::byte, (Entry::kMaxFields + 1) * sizeof(int64_t)> args_{};
-  std::array<Object, Entry::kMaxFields> copies_;
-  std::array<Array, Entry::kMaxFields> arrays_;
+  alignas(int64_t) std::array<std::byte, (Entry::kMaxFields + 1) * sizeof(int64_t)> args_;
+  std::array<DLTensor, Entry::kMaxFields> tensors_;  // by field, and unset for the others
+  std::map<size_t, Object> copies_;                  // by field
 };
 
 PyObject* exception_for(sf_status status) {
@@ -249,21 +271,21 @@ std::vector<const Entry*>& Entry::all() {
 }
 
 Object call(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
-  expect_count(entry, count);
+  const Values values(entry, arguments, count);
   static PyObject* const shapes_only = interned("shapes_only");
   if (owned(PyObject_GetAttr(arguments[0], shapes_only)).get() == Py_True) return none();
   if (current_detour != nullptr) {
     const Object detour(Py_NewRef(current_detour));
-    const Object fields = fields_by_name(entry, arguments + 1);
+    const Object fields = fields_by_name(entry, values.data());
     Object result = owned(PyObject_CallFunction(detour.get(), "sOO", entry.name, arguments[0], fields.get()));
     if (result.get() != Py_NotImplemented) return result;
   }
-  return Call(entry, arguments[0], arguments + 1).run();
+  return Call(entry, arguments[0], values.data()).run();
 }
 
 Object work(const Entry& entry, PyObject* const* arguments, Py_ssize_t count) {
-  expect_count(entry, count);
-  return Call(entry, arguments[0], arguments + 1).work();
+  const Values values(entry, arguments, count);
+  return Call(entry, arguments[0], values.data()).work();
 }
 
 void forget_plans() { recent_needs.fill({}); }

@@ -4,7 +4,8 @@
 //     const Entry thing("thing", sf_thing_plan, sf_thing,
 //                       {input("x", &Args::x), output("y", &Args::y), value("gain", &Args::gain)});
 //
-// gives _native.thing(framework, x, y, gain). Arguments are positional, and None leaves a field zero. The first field
+// gives _native.thing(framework, x, y, gain). Arguments are positional, and None leaves a field zero. In a call with
+// fewer arguments than that, each tuple stands for a run of fields, which spares Python joining them. The first field
 // is a tensor that decides the device. `framework` is a seqfuse.frameworks.Framework: it supplies the stream, the
 // thread count and the workspace, and copies an input whose layout the kernel cannot read.
 #pragma once

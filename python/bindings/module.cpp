@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "allocator.hpp"
 #include "entry.hpp"
 
 namespace sf::python {
@@ -58,9 +59,8 @@ PyObject* work_of(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t c
   });
 }
 
-template <class Function>
-PyCFunction as_method(Function* function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+PyObject* allocators(PyObject* /*module*/, PyObject* arguments) {
+  return from_python([&] { return make_allocators(arguments); });
 }
 
 void add(PyObject* module, const char* name, const Object& value) {
@@ -73,6 +73,7 @@ Object create_module() {
                                     {"set_observer", observe, METH_O, nullptr},
                                     {"set_detour", divert, METH_O, nullptr},
                                     {"work_of", as_method(work_of), METH_FASTCALL, nullptr},
+                                    {"allocators", allocators, METH_VARARGS, nullptr},
                                     {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "seqfuse._native", nullptr, -1, functions};
   static std::deque<PyMethodDef> entry_functions;

@@ -59,6 +59,11 @@ PyObject* from_python(const Body& body) noexcept {
   }
 }
 
+template <class Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 inline Object none() { return Object(Py_NewRef(Py_None)); }
 
 }  // namespace sf::python

@@ -84,7 +84,7 @@ class TestAutograd:
         with mode():
             assert not seqfuse.attention(*inputs).requires_grad
         assert seqfuse.attention(*inputs).requires_grad
-        assert [arguments[5] is None for arguments in calls] == [True, False]
+        assert [arguments[3] is None for arguments in calls] == [True, False]
 
     def test_torchs_deterministic_mode_is_passed_on(self, monkeypatch):
         calls = spy_on(monkeypatch, "attention_backward")

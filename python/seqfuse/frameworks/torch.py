@@ -11,15 +11,12 @@ from torch.amp.autocast_mode import is_autocast_available
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from seqfuse import _forms
+from seqfuse import _forms, _native
 from seqfuse.frameworks import torch_library
 from seqfuse.frameworks.base import Array, Arrays, Framework, Operator
 from seqfuse.frameworks.torch_autograd import differentiable
 
-_DTYPES: dict[str | None, torch.dtype | None] = {
-    name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
-}
-_DTYPES[None] = None
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
@@ -38,25 +35,34 @@ def _is_autocast_enabled_on_a_mac() -> bool:
 _mps_autocasts = torch.backends.mps.is_built() and is_autocast_available("mps")
 _is_any_autocast_enabled = _is_autocast_enabled_on_a_mac if _mps_autocasts else torch._C._is_any_autocast_enabled
 
-# Inductor's allocator, which parses no arguments and enters no dispatcher: it takes under half of new_empty's time.
-_empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+def _increment_one_version(tensors: tuple[Tensor]) -> None:
+    if not tensors[0].is_inference():
+        torch.autograd.graph.increment_version(tensors[0])
 
 
-_gpu_count = functools.cache(torch.cuda.device_count)
+_increment_versions: Any = torch._C._increment_version if torch.__version__ >= "2.10" else _increment_one_version
 
 
-def _allocates_directly(like: Tensor) -> bool:
-    if type(like) is not Tensor or not like.is_cuda or _empty_on_current_gpu is None:
-        return False
-    return _gpu_count() == 1 or like.get_device() == torch._C._cuda_getDevice()
+def _empty(like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+    return like.new_empty(shape, dtype=None if dtype is None else _DTYPES[dtype])
 
 
-@functools.lru_cache(maxsize=1024)
-def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
-    return tuple(strides)
+def _empty_rows_like(array: Tensor) -> Tensor:
+    result = torch.empty_like(array)
+    return result if result.stride()[-1:] == (1,) else array.new_empty(array.shape)
+
+
+# Inductor's allocators parse no arguments and enter no dispatcher, so they take about half the time.
+_allocators: Any = _native.allocators(
+    (Tensor, torch.nn.Parameter),
+    getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None),
+    getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None),
+    torch.cuda.device_count,
+    getattr(torch._C, "_cuda_getDevice", None),
+    _DTYPES,
+    (_empty, torch.empty_like, _empty_rows_like),
+)
 
 
 class Torch(Framework):
@@ -64,7 +70,7 @@ class Torch(Framework):
 
     is_negated = staticmethod(Tensor.is_neg)
     threads = staticmethod(torch.get_num_threads)
-    empty_like = staticmethod(torch.empty_like)  # type: ignore[assignment]
+    empty, empty_like, empty_rows_like = _allocators
     deterministic = staticmethod(torch._C._get_deterministic_algorithms)
     if hasattr(torch._C, "_cuda_getCurrentRawStream"):
         stream = staticmethod(torch._C._cuda_getCurrentRawStream)  # type: ignore[assignment]
@@ -93,27 +99,16 @@ class Torch(Framework):
             raise ValueError(f"{name}: got {kind}, expected a dense (strided) tensor")
 
     def workspace(self, like: Array, size: int) -> Array:
-        if _allocates_directly(like):
-            return _empty_on_current_gpu((size,), (1,), torch.uint8)
-        return like.new_empty(size, dtype=torch.uint8)
-
-    def empty(self, like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
-        if _allocates_directly(like):
-            shape = tuple(shape)
-            return _empty_on_current_gpu(shape, _row_major_strides(shape), _DTYPES[dtype] or like.dtype)
-        return like.new_empty(shape, dtype=_DTYPES[dtype])
+        return _allocators[0](like, (size,), "uint8")
 
     def copy(self, array: Array) -> Array:
         return array.detach().clone(memory_format=torch.contiguous_format)
 
-    def empty_rows_like(self, array: Array) -> Array:
-        result = torch.empty_like(array)
-        return result if result.stride()[-1:] == (1,) else array.new_empty(array.shape)
-
     def will_write(self, array: Array, name: str) -> None:
-        self.check(array, name)
-        if not self.is_traced(array) and not array.is_inference():
-            torch.autograd.graph.increment_version(array)
+        if type(array) is not Tensor:  # the binding refuses what else is wrong with a tensor
+            self.check(array, name)
+        if not self.is_traced(array):
+            _increment_versions((array,))
 
     def autocast(self, *arrays: Array) -> tuple[Array, ...]:
         if is_dynamo_compiling() or _is_any_autocast_enabled():

@@ -103,8 +103,10 @@ def attention(
     ):
         if alibi_slopes is not None and framework.needs_grad(alibi_slopes):
             raise NotImplementedError("alibi_slopes: got a tensor that requires grad, expected a constant")
+        if not (bias is sinks is mask is None):
+            bias, sinks, mask = _with_four_axes(bias), _in_float32(sinks), _with_four_axes(mask)
         arrays += (
-            _with_four_axes(bias), _in_float32(sinks), _with_four_axes(mask), alibi_slopes, dropout_seed,
+            bias, sinks, mask, alibi_slopes, dropout_seed,
             cu_seqlens_q, cu_seqlens_k, query_lengths, key_lengths, key_starts, cache_rows, page_table,
         )  # fmt: skip
     has_window, left, right = _NO_WINDOW if window is None else _sides(window)
@@ -209,8 +211,10 @@ def _backward(
     dbias = framework.empty(saved[5], saved[5].shape) if wanted[0] else None
     dsinks = framework.empty_like(saved[6]) if wanted[1] else None
     deterministic = options[_DETERMINISTIC] or framework.deterministic()
-    fields = saved[:5] + (dout, dlse) + targets + (dbias, dsinks) + saved[5:15] + options[_SHARED_OPTIONS]
-    _native.attention_backward(framework, *fields, deterministic)
+    shared = options[_SHARED_OPTIONS]
+    _native.attention_backward(
+        framework, saved[:5], (dout, dlse), targets, dbias, dsinks, saved[5:15], shared, (deterministic,)
+    )
     return dbias, dsinks
 
 
@@ -231,8 +235,7 @@ class _Attention(Operator):
         lse = None
         if (training or options[_WITH_LSE]) and len(shape := out.shape) == 4:
             lse = framework.empty(q, shape[:3] if options[0] else (shape[0], shape[2], shape[1]), "float32")
-        fields: Any = (framework, q, arrays[1], v, out, lse) + (arrays[3:] or _NO_TENSORS) + options[_FORWARD_OPTIONS]
-        _native.attention_forward(*fields)
+        _native.attention_forward(framework, arrays[:3], out, lse, arrays[3:] or _NO_TENSORS, options[_FORWARD_OPTIONS])
         return out, lse
 
     @classmethod

@@ -107,6 +107,8 @@ def begin_step(
         raise ValueError("k: got nothing, expected new keys and values with cos, sin, offsets or cu_seqlens")
     framework = framework_of(q, "q")
     q, k, v = framework.autocast(q, k, v)
+    if type(k) is not type(q) and k is not None:
+        framework.check(k, "k")
     # A q that has been through the append makes a backward pass raise, where it would silently miss k and v.
     with_q = cos is not None or framework.needs_grad(q, k, v)
     tensors = (lengths, cu_seqlens, rows, pages, cos, sin, offsets, q, cu_seqlens_q)
@@ -121,7 +123,6 @@ def _append(
         raise ValueError(f"{'k' if k is None else 'v'}: got nothing, expected both k and v")
     if not hasattr(tensors[0], "shape"):
         raise TypeError(f"cache_lengths: got {tensors[0]!r}, expected an array of the rows that each sequence uses")
-    framework.check(k, "k")
     framework.will_write(k_cache, "k_cache")
     framework.will_write(v_cache, "v_cache")
     return framework.run(_Append, (k, v, k_cache, v_cache, *tensors), options)
@@ -142,5 +143,5 @@ class _Append(Operator):
     def forward(framework: Framework, arrays: Arrays, options: tuple[bool, bool, bool], training: bool) -> Arrays:
         lengths = framework.empty(arrays[0], arrays[4].shape, "int32")
         q = framework.empty_rows_like(arrays[11]) if options[2] else None
-        _native.cache_append(framework, *arrays, lengths, q, options[0], options[1])
+        _native.cache_append(framework, arrays, lengths, q, options[:2])
         return lengths, q

@@ -88,7 +88,7 @@ def causal_conv1d_forward(
     """Returns (out, the final state or None)."""
     out = framework.empty_like(inputs[0])
     final_state = _empty_state(framework, out, inputs[1], inputs[4]) if with_final_state else None
-    _native.causal_conv1d_forward(framework, *inputs, out, final_state, activation)
+    _native.causal_conv1d_forward(framework, inputs, out, final_state, activation)
     return out, final_state
 
 
@@ -104,7 +104,7 @@ def causal_conv1d_backward(
         None if bias is None else allocate(bias),
         None if initial_state is None else allocate(initial_state),
     )
-    _native.causal_conv1d_backward(framework, *inputs, dout, dfinal_state, *gradients, activation)
+    _native.causal_conv1d_backward(framework, inputs, (dout, dfinal_state), gradients, activation)
     return gradients
 
 
@@ -153,5 +153,5 @@ class _Update(Operator):
     @staticmethod
     def forward(framework: Framework, arrays: Arrays, options: tuple[int], training: bool) -> Arrays:
         out = framework.empty_like(arrays[0])
-        _native.causal_conv1d_update(framework, *arrays, out, *options)
+        _native.causal_conv1d_update(framework, arrays, out, options)
         return (out,)

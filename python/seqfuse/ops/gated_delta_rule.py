@@ -153,7 +153,7 @@ class GatedDeltaRule(Operator):
     @staticmethod
     def forward(framework: Framework, arrays: Arrays, options: Any, training: bool) -> Arrays:
         results = _empty_results(framework, arrays, options)
-        checkpoints = _native.delta_rule_forward(framework, *arrays, *results, training, *options[:5])
+        checkpoints = _native.delta_rule_forward(framework, arrays, results, training, options[:5])
         if not training:
             return results
         return *results, empty_checkpoints(framework, results[0], arrays[0]) if framework.shapes_only else checkpoints
@@ -174,7 +174,7 @@ class GatedDeltaRule(Operator):
             framework.empty(initial_state, initial_state.shape) if wanted[7] else None,
         )
         dout = rows(v).zero_() if dout is None else dout
-        _native.delta_rule_backward(framework, *saved, dout, dfinal_state, *results, *options[:5])
+        _native.delta_rule_backward(framework, saved, dout, dfinal_state, results, options[:5])
         return results
 
 
@@ -192,7 +192,6 @@ class _Step(Operator):
         initial_state, cu_seqlens, state_indices, gk, gv, state = arrays[7:]
         if state is not None:
             initial_state = final_state = state
-        _native.delta_rule_step(
-            framework, *arrays[:7], initial_state, cu_seqlens, out, final_state, state_indices, gk, gv, *options[:5]
-        )
+        others = (initial_state, cu_seqlens, out, final_state, state_indices, gk, gv)
+        _native.delta_rule_step(framework, arrays[:7], others, options[:5])
         return results

@@ -108,7 +108,7 @@ class _Norm(Operator):
         out, total = framework.empty(x, x.shape), None
         if options[5] or (training and arrays[3] is not None):
             total = framework.empty(x, x.shape, "float32" if options[6] else None)
-        _native.norm_forward(framework, *arrays, out, total, *options[:5])
+        _native.norm_forward(framework, arrays, out, total, options[:5])
         return out, total
 
     @classmethod
@@ -129,5 +129,5 @@ class _Norm(Operator):
         dresidual = None
         if wants_dresidual and residual_dtype != dtype:
             dresidual = framework.empty(dout, dout.shape, str(residual_dtype).removeprefix("torch."))
-        _native.norm_backward(framework, *saved, dout, dsum, dx, dweight, dbias, dresidual, dgate, *options[:5])
+        _native.norm_backward(framework, saved, dout, dsum, dx, dweight, dbias, dresidual, dgate, options[:5])
         return dx, dweight, dbias, dx if wants_dresidual and dresidual is None else dresidual, dgate

@@ -58,7 +58,7 @@ class _Rotary(Operator):
     @staticmethod
     def forward(framework: Framework, arrays: Arrays, options: Options, training: bool) -> Arrays:
         out = framework.empty_rows_like(arrays[0])
-        _native.rotary(framework, *arrays, out, *options)
+        _native.rotary(framework, arrays, out, options)
         return (out,)
 
     @classmethod
@@ -81,5 +81,5 @@ class _RotaryInPlace(Operator):
 
     @staticmethod
     def forward(framework: Framework, arrays: Arrays, options: Options, training: bool) -> Arrays:
-        _native.rotary(framework, *arrays, arrays[0], *options)
+        _native.rotary(framework, arrays, arrays[0], options)
         return ()

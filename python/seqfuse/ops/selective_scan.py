@@ -50,7 +50,8 @@ def selective_scan(
     framework = framework_of(u, "u")
     u, delta, B, C, z = autocast(framework, u, delta, B, C, z)
     inputs = (u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens)
-    return differentiable_scan(framework, inputs, (delta_softplus, reverse), return_final_state)
+    results = framework.run(SelectiveScan, inputs, (delta_softplus, reverse, return_final_state))
+    return results if return_final_state else results[0]
 
 
 def autocast(framework: Framework, u: Array, delta: Array, B: Array, C: Array, z: Array) -> Arrays:
@@ -76,7 +77,7 @@ def selective_scan_forward(
     """Returns (out, the final state or None, the checkpoints or None). The backward pass needs only the last."""
     out = framework.empty_like(inputs[0])
     final_state = _empty_state(framework, out, inputs[2], inputs[9]) if with_final_state else None
-    checkpoints = _native.selective_scan_forward(framework, *inputs, out, final_state, with_checkpoints, *options)
+    checkpoints = _native.selective_scan_forward(framework, inputs, out, final_state, with_checkpoints, options)
     if with_checkpoints and framework.shapes_only:
         checkpoints = framework.checkpoints(out, checkpoint_elements(out, inputs[2]))
     return out, final_state, checkpoints
@@ -114,7 +115,7 @@ def selective_scan_backward(
         None if delta_bias is None else allocate(delta_bias),
         None if initial_state is None else allocate(initial_state),
     )
-    _native.selective_scan_backward(framework, *inputs, checkpoints, dout, dfinal_state, *gradients, out, *options)
+    _native.selective_scan_backward(framework, inputs, checkpoints, dout, dfinal_state, gradients, out, options)
     return gradients
 
 

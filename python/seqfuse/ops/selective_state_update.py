@@ -54,5 +54,5 @@ class _Update(Operator):
     @staticmethod
     def forward(framework: Framework, arrays: Arrays, options: tuple[bool], training: bool) -> Arrays:
         out = framework.empty_rows_like(arrays[1])
-        _native.selective_state_update(framework, *arrays, out, *options)
+        _native.selective_state_update(framework, arrays, out, options)
         return (out,)

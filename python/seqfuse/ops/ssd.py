@@ -80,7 +80,7 @@ def ssd_forward(
     """Returns (out, the final state or None, the checkpoints or None). The backward pass needs only the last."""
     out = framework.empty(inputs[0], inputs[0].shape)
     final_state = empty_state(framework, out, inputs[3], inputs[9], True) if with_final_state else None
-    checkpoints = _native.ssd_forward(framework, *inputs, out, final_state, with_checkpoints, *options)
+    checkpoints = _native.ssd_forward(framework, inputs, out, final_state, with_checkpoints, options)
     if with_checkpoints and framework.shapes_only:
         checkpoints = empty_checkpoints(framework, out, inputs[3])
     return out, final_state, checkpoints
@@ -113,7 +113,7 @@ def ssd_backward(
         None if dt_bias is None else allocate(dt_bias),
         None if initial_state is None else framework.empty(initial_state, initial_state.shape),
     )
-    _native.ssd_backward(framework, *inputs, checkpoints, dout, dfinal_state, *gradients, *options)
+    _native.ssd_backward(framework, inputs, checkpoints, dout, dfinal_state, gradients, options)
     return gradients
 
 
