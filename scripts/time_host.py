@@ -40,6 +40,7 @@ def forward_calls() -> dict[str, partial[Any]]:
         "rms_norm": partial(seqfuse.rms_norm, x, tensor(16)),
         "rotary": partial(seqfuse.rotary, qkv[0], cos=angles, sin=angles),
         "cache_append": partial(seqfuse.cache_append, *caches, head, head, used),
+        "attention_with_cache": partial(seqfuse.attention_with_cache, head, *caches, head, head, cache_lengths=used),
         "causal_conv1d_update": partial(seqfuse.causal_conv1d_update, token, tensor(1, 64, 3).detach(), weight),
         "selective_state_update": partial(
             seqfuse.selective_state_update, wide(1, 64, 16).detach(), token, token, A, row, row
@@ -70,7 +71,7 @@ def race(calls: dict[str, Any]) -> dict[str, float]:
 
 def main() -> None:
     forward = forward_calls()
-    steps = "append", "update", "step"
+    steps = "append", "cache", "update", "step"
     backward = {name: backward_call(call) for name, call in forward.items() if not name.endswith(steps)}
     with torch.no_grad():
         columns = [race(forward)]

@@ -84,12 +84,6 @@ Object tuple_of(const std::array<int64_t, kMaxRank>& values, int count) {
   return tuple;
 }
 
-int64_t ask(PyObject* function) {
-  const int64_t answer = PyLong_AsLongLong(owned(PyObject_CallNoArgs(function)).get());
-  if (answer == -1 && PyErr_Occurred() != nullptr) throw PythonError{};
-  return answer;
-}
-
 using Arguments = std::span<PyObject* const>;
 
 class Allocator {
@@ -128,8 +122,8 @@ class Allocator {
     if ((type != types_[0] && type != types_[1]) || !describe(array, tensor)) return nullptr;
     if (tensor.device.device_type == kDLCPU) return on_cpu_ != Py_None ? on_cpu_ : nullptr;
     if (tensor.device.device_type != kDLCUDA || on_gpu_ == Py_None) return nullptr;
-    if (gpus_ == 0) gpus_ = ask(gpu_count_);
-    return gpus_ == 1 || ask(current_gpu_) == tensor.device.device_id ? on_gpu_ : nullptr;
+    if (gpus_ == 0) gpus_ = integer_from(gpu_count_);
+    return gpus_ == 1 || integer_from(current_gpu_) == tensor.device.device_id ? on_gpu_ : nullptr;
   }
 
   static Object dtype_of(PyObject* array) {

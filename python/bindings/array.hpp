@@ -17,6 +17,8 @@ class Borrower {
  public:
   explicit Borrower(PyObject* framework);
 
+  PyObject* framework() const { return framework_; }
+
   // Uses the exchange table where that loses nothing, and framework.export(array, name, written) elsewhere.
   void borrow(PyObject* array, const char* name, bool written, DLTensor& tensor);
 

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "array.hpp"
+#include "workspace.hpp"
 
 namespace sf::python {
 namespace {
@@ -123,18 +124,15 @@ class Call {
 
   sf_status launch(Needs needs, sf_context context) {
     if (checkpoints_index_) allocate_checkpoints(*checkpoints_index_, needs.checkpoint_elements);
-    Object workspace;
+    std::optional<Workspace> workspace;
     if (needs.workspace_bytes > 0) {
-      static PyObject* const method = interned("workspace");
-      workspace = call_method(framework_, method, values_[0], owned(PyLong_FromSize_t(needs.workspace_bytes)).get());
-      DLTensor tensor;
-      borrower_.borrow_fresh(workspace.get(), "workspace", tensor);
-      context.workspace = static_cast<char*>(tensor.data) + tensor.byte_offset;
       context.workspace_bytes = needs.workspace_bytes;
+      context.workspace = workspace.emplace(borrower_, values_[0], tensors_[0].device, context).address();
     }
     PyThreadState* interpreter = PyEval_SaveThread();
     const sf_status status = entry_.run(args_.data(), &context);
     PyEval_RestoreThread(interpreter);
+    if (workspace) workspace->give_back();
     return status;
   }
 
@@ -156,7 +154,9 @@ class Call {
     std::memcpy(args_.data() + offset, static_cast<const void*>(&value), sizeof(int64_t));
   }
 
-  bool is_zero(size_t index) const { return values_[index] == Py_False && entry_.fields[index].kind == Field::kInteger; }
+  bool is_zero(size_t index) const {
+    return values_[index] == Py_False && entry_.fields[index].kind == Field::kInteger;
+  }
 
   void read(size_t index, PyObject* value) {
     const Field& field = entry_.fields[index];

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include <chrono>
+#include <cstdint>
 #include <exception>
 #include <memory>
 #include <thread>
@@ -40,6 +41,13 @@ inline PyObject* interned(const char* text) { return owned(PyUnicode_InternFromS
 template <class... Args>
 Object call_method(PyObject* object, PyObject* name, Args*... args) {
   return owned(PyObject_CallMethodObjArgs(object, name, args..., nullptr));
+}
+
+// Calls a function that takes nothing and returns an integer.
+inline int64_t integer_from(PyObject* function) {
+  const int64_t result = PyLong_AsLongLong(owned(PyObject_CallNoArgs(function)).get());
+  if (result == -1 && PyErr_Occurred() != nullptr) throw PythonError{};
+  return result;
 }
 
 // Runs the body of a function that Python calls.

@@ -31,6 +31,8 @@ Setting& log_setting() {
   return setting;
 }
 
+bool is_tracing() { return log_setting().index() != 0 || trace_setting().index() != 0; }
+
 void trace_call(const char* op, DeviceId device, const Plan& plan, double flops, double bytes) {
   if (log_setting().index() != 0) log_choice(op, device, plan);
   if (trace_setting().index() == 0) return;

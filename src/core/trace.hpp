@@ -13,4 +13,7 @@ Setting& log_setting();
 
 void trace_call(const char* op, DeviceId device, const Plan& plan, double flops, double bytes);
 
+// Whether trace_call() would print anything.
+bool is_tracing();
+
 }  // namespace sf

@@ -85,7 +85,7 @@ sf_status run_call(const Args* args, const sf_context* context) noexcept {
     if constexpr (requires { &Problem::check_indices; }) {
       if (const Indices indices(device, given.stream); indices.readable()) problem.check_indices(indices);
     }
-    trace_call(Problem::kName, problem.device(), chosen, problem.flops(), problem.bytes());
+    if (is_tracing()) trace_call(Problem::kName, problem.device(), chosen, problem.flops(), problem.bytes());
     launch(problem, chosen, device, resources);
   };
   return detail::with_plan<Problem>(args, context, run);

@@ -162,7 +162,8 @@ class PoisonedAllocator:
         self.buffers = []
 
     def install(self, monkeypatch):
-        for method in ("empty", "empty_like", "empty_rows_like", "workspace"):
+        monkeypatch.setattr(FRAMEWORK, "raw_allocator", None)  # workspaces then come from empty()
+        for method in ("empty", "empty_like", "empty_rows_like"):
             allocate = getattr(FRAMEWORK, method)
             monkeypatch.setattr(
                 FRAMEWORK, method, lambda *args, f=allocate, **kwargs: self.poisoned(f(*args, **kwargs))

@@ -60,6 +60,9 @@ class Framework(abc.ABC):
     # Whether an array is a lazily negated view. With this the binding may use DLPack's C exchange table, not export().
     is_negated: Callable[[Array], bool] | None = None
 
+    # Cheaper than workspace() on the current GPU: (its index(), allocate(size, stream) -> address, free(address)).
+    raw_allocator: tuple[Callable[[], int], Callable[[int, int], int], Callable[[int], None]] | None = None
+
     @abc.abstractmethod
     def export(self, array: Array, name: str, written: bool) -> object:
         """A DLPack capsule of `array`, ready for use on stream(). Raises an error that names the argument."""

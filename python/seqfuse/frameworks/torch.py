@@ -74,6 +74,12 @@ class Torch(Framework):
     deterministic = staticmethod(torch._C._get_deterministic_algorithms)
     if hasattr(torch._C, "_cuda_getCurrentRawStream"):
         stream = staticmethod(torch._C._cuda_getCurrentRawStream)  # type: ignore[assignment]
+    if hasattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc"):
+        raw_allocator = (
+            torch._C._cuda_getDevice,
+            torch._C._cuda_cudaCachingAllocator_raw_alloc,
+            torch._C._cuda_cudaCachingAllocator_raw_delete,
+        )
 
     def export(self, array: Array, name: str, written: bool) -> object:
         self.check(array, name)
@@ -97,9 +103,6 @@ class Torch(Framework):
         if array.layout is not torch.strided or array.is_nested:
             kind = "a nested tensor" if array.is_nested else f"layout {array.layout}"
             raise ValueError(f"{name}: got {kind}, expected a dense (strided) tensor")
-
-    def workspace(self, like: Array, size: int) -> Array:
-        return _allocators[0](like, (size,), "uint8")
 
     def copy(self, array: Array) -> Array:
         return array.detach().clone(memory_format=torch.contiguous_format)

@@ -211,10 +211,8 @@ def _backward(
     dbias = framework.empty(saved[5], saved[5].shape) if wanted[0] else None
     dsinks = framework.empty_like(saved[6]) if wanted[1] else None
     deterministic = options[_DETERMINISTIC] or framework.deterministic()
-    shared = options[_SHARED_OPTIONS]
-    _native.attention_backward(
-        framework, saved[:5], (dout, dlse), targets, dbias, dsinks, saved[5:15], shared, (deterministic,)
-    )
+    tensors, shared = (dout, dlse, *targets, dbias, dsinks), options[_SHARED_OPTIONS]
+    _native.attention_backward(framework, saved[:5], tensors, saved[5:15], shared, deterministic)
     return dbias, dsinks
 
 

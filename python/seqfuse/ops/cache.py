@@ -125,7 +125,7 @@ def _append(
         raise TypeError(f"cache_lengths: got {tensors[0]!r}, expected an array of the rows that each sequence uses")
     framework.will_write(k_cache, "k_cache")
     framework.will_write(v_cache, "v_cache")
-    return framework.run(_Append, (k, v, k_cache, v_cache, *tensors), options)
+    return framework.run(_Append, (k, v, k_cache, v_cache) + tensors, options)
 
 
 class _Append(Operator):

@@ -57,8 +57,8 @@ def gated_delta_rule(
     """
     options = options_for(scale, normalize_qk, beta_activation, state_v_first)
     framework = framework_of(q, "q")
-    inputs = (*framework.autocast(q, k, v), g, beta, A_log, dt_bias, initial_state, cu_seqlens)
-    results = chunked(framework, inputs, options, return_final_state)
+    inputs = framework.autocast(q, k, v) + (g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    results = framework.run(GatedDeltaRule, inputs, options + (return_final_state,))
     return results if return_final_state else results[0]
 
 
@@ -97,7 +97,7 @@ def gated_delta_rule_step(
         framework.will_write(initial_state, "initial_state")
     elif state_indices is not None:
         raise ValueError("in_place: got False, expected True when state_indices is given")
-    inputs = (*framework.autocast(q, k, v), g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    inputs = framework.autocast(q, k, v) + (g, beta, A_log, dt_bias, initial_state, cu_seqlens)
     out, final_state = recurrent(framework, inputs, (state_indices, gk, gv), options, return_final_state, in_place)
     return (out, initial_state if in_place else final_state) if return_final_state else out
 
@@ -116,17 +116,16 @@ def options_for(scale: float | None, normalize_qk: bool, beta_activation: object
 
 def chunked(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """gated_delta_rule without autocast. Returns (out, the final state or None)."""
-    return framework.run(GatedDeltaRule, inputs, (*options, with_final_state))
+    return framework.run(GatedDeltaRule, inputs, options + (with_final_state,))
 
 
 def recurrent(
     framework: Framework, inputs: Inputs, extras: Inputs, options: Options, with_final_state: bool, in_place: bool
 ) -> Any:
     """gated_delta_rule_step without autocast. Extras are state_indices, gk, gv. Returns (out, new state or None)."""
-    state = inputs[7] if in_place else None
     if in_place:
-        inputs = (*inputs[:7], None, inputs[8])
-    return framework.run(_Step, (*inputs, *extras, state), (*options, with_final_state and not in_place))
+        return framework.run(_Step, inputs[:7] + (None, inputs[8]) + extras + (inputs[7],), options + (False,))
+    return framework.run(_Step, inputs + extras + (None,), options + (with_final_state,))
 
 
 def _empty_results(framework: Framework, arrays: Arrays, options: Any) -> tuple[Array, Array]:

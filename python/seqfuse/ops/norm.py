@@ -88,7 +88,7 @@ def _norm(inputs: Inputs, options: Options, return_sum: bool, float32_sum: bool)
         with_sum, residual_dtype = return_sum, residual.dtype
         float32_sum = float32_sum or residual_dtype != x.dtype
     dtype = x.dtype if with_sum or residual is not None else None
-    out, total = framework.run(_Norm, inputs, (*options, with_sum, float32_sum, dtype, residual_dtype))
+    out, total = framework.run(_Norm, inputs, options + (with_sum, float32_sum, dtype, residual_dtype))
     return (out, total if with_sum else x) if return_sum else out
 
 

@@ -53,7 +53,7 @@ def ssd(
     framework = framework_of(x, "x")
     x, B, C, z = framework.autocast(x, B, C, z)
     inputs = (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens, seq_idx)
-    results = differentiable_ssd(framework, inputs, options, return_final_state)
+    results = framework.run(Ssd, inputs, options + (return_final_state,))
     return results if return_final_state else results[0]
 
 
@@ -71,7 +71,7 @@ def options_for(dt_softplus: bool, dt_limit: tuple[float, float] | None) -> Opti
 
 def differentiable_ssd(framework: Framework, inputs: Inputs, options: Options, with_final_state: bool) -> Any:
     """ssd without autocast. Returns (out, the final state or None)."""
-    return framework.run(Ssd, inputs, (*options, with_final_state))
+    return framework.run(Ssd, inputs, options + (with_final_state,))
 
 
 def ssd_forward(
