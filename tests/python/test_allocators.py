@@ -18,7 +18,7 @@ def views(device):
         base = torch.zeros(shape, dtype=torch.float16, device=device)
         for order in itertools.permutations(range(3)):
             each = base.permute(order)
-            yield from (each, each[:, :2], each[..., ::2], each[:1].expand(3, -1, -1), torch._neg_view(each))
+            yield from (each, each[:, :2], each[..., ::2], each.expand(2, -1, -1, -1), torch._neg_view(each))
     flat = torch.zeros(16, device=device)
     yield from (flat[0], flat.unfold(0, 4, 1), flat.view((2,) * 4 + (1,) * 3), torch.nn.Parameter(flat))
 
