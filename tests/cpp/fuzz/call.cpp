@@ -76,11 +76,28 @@ void change_stride(Operand& operand, Random& random) {
   stride = random.one_in(2) ? 0 : other_integer(stride, random);
 }
 
-void change_values(Operand& operand, Random& random) {
-  operand.extremes = true;
-  if (operand.indices.empty()) return;
-  int64_t& index = operand.indices[random.between(0, std::ssize(operand.indices) - 1)];
-  index = other_integer(index, random);
+Operand& any_tensor(Call& call, Random& random) {
+  return std::next(call.tensors.begin(), random.between(0, std::ssize(call.tensors) - 1))->second;
+}
+
+// The limits of indices are the sizes of tensors, so that is where a check would be out by one.
+int64_t near_a_size(Call& call, Random& random) {
+  const Integers& shape = any_tensor(call, random).shape;
+  const int64_t size = shape.empty() ? 0 : shape[random.one_in(2) ? 0 : random.between(0, std::ssize(shape) - 1)];
+  return std::clamp(size, kLeast + 1, kMost - 1) + random.among({-1, 0, 0, 1});
+}
+
+// False if the call has no index tensor.
+bool change_index(Call& call, Random& random) {
+  std::vector<Integers*> lists;
+  for (auto& [name, operand] : call.tensors) {
+    if (!operand.indices.empty()) lists.push_back(&operand.indices);
+  }
+  if (lists.empty()) return false;
+  Integers& list = *lists[random.between(0, std::ssize(lists) - 1)];
+  int64_t& index = random.one_in(3) ? list.back() : list[random.between(0, std::ssize(list) - 1)];
+  index = random.one_in(2) ? near_a_size(call, random) : other_integer(index, random);
+  return true;
 }
 
 void break_descriptor(Operand& operand, Random& random) {
@@ -96,7 +113,8 @@ void break_descriptor(Operand& operand, Random& random) {
 void change_tensor(Operand& operand, Random& random) {
   using namespace seqfuse;
   const int64_t kind = random.between(0, 9);
-  if (kind < 3 || (!operand.indices.empty() && random.one_in(2))) return change_values(operand, random);
+  operand.extremes = kind < 3;
+  if (operand.extremes) return;
   if (kind < 5) return change_shape(operand, random);
   if (kind < 8) return change_stride(operand, random);
   if (kind < 9) return break_descriptor(operand, random);
@@ -172,6 +190,7 @@ void rearrange(Call& call, Random& random) {
 void mutate(Call& call, const Entry& entry, Random& random) {
   if (random.one_in(12)) return change_envelope(*random.among({&call.args, &call.context, &call.plan}), random);
   if (random.one_in(12)) return change_context(call, random);
+  if (random.one_in(3) && change_index(call, random)) return;
 
   const auto& [name, role] = entry.fields[random.between(0, std::ssize(entry.fields) - 1)];
   if (role == Field::kInteger) {
@@ -184,7 +203,7 @@ void mutate(Call& call, const Entry& entry, Random& random) {
     change_tensor(call.tensors[name], random);
   } else {
     call.aliases.erase(name);
-    call.tensors[name] = std::next(call.tensors.begin(), random.between(0, std::ssize(call.tensors) - 1))->second;
+    call.tensors.emplace(name, any_tensor(call, random));
   }
 }
 

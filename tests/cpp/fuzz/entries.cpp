@@ -22,7 +22,7 @@ constexpr int64_t kMostListed = 64;
 // A call in the making.
 class Draft : public Random {
  public:
-  explicit Draft(Random& random) : Random(random.bits()) { call.vast = one_in(16); }
+  explicit Draft(Random& random) : Random(random.bits()) { call.vast = one_in(6); }
 
   // Sizes are mostly small, and otherwise on either side of some tile.
   int64_t count() { return unless_vast(one_in(24) ? 0 : one_in(12) ? between(4, 9) : between(1, 3)); }

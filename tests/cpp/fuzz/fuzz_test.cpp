@@ -167,7 +167,7 @@ TEST(Fuzz, KnowsEveryField) {
 }
 
 TEST(Fuzz, CallsGiveResultsOrCleanErrors) {
-  constexpr int64_t kCalls = 1700;
+  constexpr int64_t kCalls = 2500;
   const int64_t seed = from_environment("FUZZ_SEED", 1);
   const int64_t first = from_environment("FUZZ_FIRST", 0);
   const std::chrono::seconds duration(from_environment("FUZZ_SECONDS", 0));
