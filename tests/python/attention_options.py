@@ -96,6 +96,13 @@ def run(arguments, function=seqfuse.attention):
     return run_with_gradients(function, inputs, upstream)
 
 
+def with_faint_rows(case):
+    """The case's arguments, with the lowest finite bias throughout some rows."""
+    arguments = case.arguments()
+    arguments["bias"][:, :, 2:9] = torch.finfo(arguments["bias"].dtype).min
+    return arguments
+
+
 def references_of(arguments, wrap=None):
     """The results in float64, and those of plain PyTorch in the inputs' dtype."""
     function = wrap(reference) if wrap else reference

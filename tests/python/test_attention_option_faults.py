@@ -5,7 +5,7 @@ import torch
 
 import attention_cases
 import seqfuse
-from attention_options import Case, check, judge, references_of, run
+from attention_options import Case, check, judge, references_of, run, with_faint_rows
 from helpers import (
     assert_same_bits,
     assert_same_results,
@@ -235,6 +235,13 @@ class TestValues:
         judge(
             {"out": results["out"][:, 9:], "dq": results["dq"][:, 9:], "dk": results["dk"], "dv": results["dv"]}, real
         )
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+    @pytest.mark.parametrize("keys", [150, 441])
+    def test_gradients_of_rows_with_the_lowest_finite_bias_throughout(self, backend, keys, dtype):
+        """Their lse has lost the log of their sum. In 16 bits a GPU makes up for that only with the widest heads."""
+        size = 264 if backend.is_cuda and dtype != torch.float32 else 32
+        check(with_faint_rows(Case(70, keys, size, dtype, backend.device, 1, 2, 1, causal=True, bias="11qk")))
 
     def test_an_all_false_mask(self, backend):
         arguments = Case(70, 150, device=backend.device, bias="1hqk", dlse=True).arguments()

@@ -8,7 +8,7 @@ import torch
 import conv_cases
 import scan_cases
 import seqfuse
-from attention_options import Case, random_case
+from attention_options import Case, check, random_case, with_faint_rows
 from cache_cases import check_step, step_inputs
 from form_cases import FORM, through_forms
 from helpers import assert_matches_reference, assert_same_bits, assert_within_bound, randn, widen
@@ -50,6 +50,11 @@ def test_attention_where_queries_see_little(queries, keys):
     case = Case(queries, keys, 16, causal=True)
     case.check()
     case.but(sinks=True, dlse=True).check()
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_attention_with_the_lowest_finite_bias_throughout_some_rows(dtype):
+    check(with_faint_rows(Case(12, 45, 16, dtype, bias="11qk")))
 
 
 @both_scans

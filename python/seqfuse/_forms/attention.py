@@ -158,7 +158,8 @@ def _weights(band: _Band, k: Tensor, j: slice, lse: Tensor, dout: Tensor) -> tup
 
 def _sums_again(band: _Band, lse: Tensor, sink: Tensor, dout: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's total weight and mean weight gradient, from the weights themselves. In float32 the rounding of lse
-    and out would be the largest error. A row whose weights do not add up to 1 has further keys, and keeps its terms."""
+    and out would be the largest error, and under a very low bias lse has lost the sum altogether. A row whose weights
+    do not add up to 1 has further keys, and keeps its terms."""
     total, weighted = sink.clone(), torch.zeros_like(mean)
     for j in band.tiles():
         weights, dweights, _, _ = _weights(band, band.of_keys(band.call.k, j), j, lse, dout)
@@ -177,7 +178,7 @@ def _differentiate(band: _Band, dk: Tensor, dv: Tensor, dbias: Tensor | None, ds
     is_blind, lse, dq = lse == -torch.inf, _finite(lse), torch.zeros_like(band.q)
     sink = torch.zeros_like(lse) if call.sinks is None else (call.sinks[:, None, None] - lse).exp()
     total = torch.ones_like(lse)
-    if call.q.dtype == torch.float32:
+    if call.q.dtype == torch.float32 or call.bias is not None:
         total, mean = _sums_again(band, lse, sink, dout, mean)
     mean = (mean if call.dlse is None else mean - call.dlse[rows]).masked_fill(is_blind, 0)
     if dsinks is not None:

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <numeric>
 #include <thread>
+#include <vector>
 
 #include "cpu/attention/gradients.hpp"
 #include "cpu/attention/plan.hpp"
@@ -14,6 +16,7 @@
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/subnormals.hpp"
 #include "cpu/threads.hpp"
+#include "ops/attention/faint.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
@@ -48,6 +51,33 @@ struct Pass {
   }
 };
 
+bool is_faint(const RowTerms& terms, const AttentionUnit& unit, UnitRow row) {
+  return terms.lse < kFaintLse && unit.element(unit.problem().lse, row) != -kInfinity;
+}
+
+// Sums the weights of some rows over their blocks of keys, and gives the faint ones their factors.
+void weigh_faint_rows(const Pass& pass, const AttentionUnit& unit, Range rows, Range blocks, float* scratch) {
+  RowTerms* all_terms = pass.resources[pass.plan.row_terms];
+  std::vector<double> sums(rows.size());
+  for (int64_t index = blocks.begin; index < blocks.end; ++index) {
+    const Range block = overlap(pass.plan.keys[index], {0, unit.sequence().keys.length});
+    const Range keys = unit.keys_of(rows, block);
+    ScoreGradients gradients(pass.p, pass.plan, unit, block, all_terms, scratch);
+    if (keys.size() == 0 || !gradients.find(rows, keys)) continue;
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      sums[row] = std::accumulate(gradients.weights[row], gradients.weights[row] + keys.size(), sums[row]);
+    }
+  }
+  for (const UnitRow row : unit.each(rows)) {
+    RowTerms& terms = all_terms[unit.number_of(row)];
+    if (!is_faint(terms, unit, row) || sums[row.place] == 0) continue;
+    const double sum = sums[row.place] + std::exp(sink_of(pass.p, row) - terms.lse);
+    if (std::log(sum) < kLseRounding * terms.lse) continue;
+    terms.factor = static_cast<float>(1 / sum);
+    if (pass.p.dsinks) pass.sink_terms()[unit.number_of(row)] *= terms.factor;
+  }
+}
+
 // Finds the terms of a block of rows and whose turn is first, and writes its dq if no block of keys will.
 void prepare_rows(const Pass& pass, int64_t head, int64_t number, float* scratch) {
   const AttentionBackward& p = pass.p;
@@ -61,10 +91,14 @@ void prepare_rows(const Pass& pass, int64_t head, int64_t number, float* scratch
   const Matrix dout = pass.plan.dout.at(scratch);
   unit.load_rows(p.out, rows, out);
   unit.load_rows(p.dout, rows, dout);
+  bool has_faint = false;  // that any gradient reaches, which a padded row's seldom does
   for (const UnitRow row : unit.each(rows)) {
     const RowTerms terms{.lse = std::max(unit.element(p.lse, row), kNoScore),
                          .mean_gradient = dot(out[row.place], dout[row.place], p.value_size) - dlse_of(p, unit, row)};
     pass.resources[pass.plan.row_terms][unit.number_of(row)] = terms;
+    if (p.bias && is_faint(terms, unit, row)) {
+      has_faint |= terms.mean_gradient != 0 || dot(dout[row.place], dout[row.place], p.value_size) != 0;
+    }
     if (!p.dsinks) continue;
     // A sink is a score whose value is zero.
     pass.sink_terms()[unit.number_of(row)] = -std::exp(sink_of(p, row) - terms.lse) * terms.mean_gradient;
@@ -72,6 +106,7 @@ void prepare_rows(const Pass& pass, int64_t head, int64_t number, float* scratch
 
   const Range blocks = blocks_holding(unit.keys_of(rows), pass.plan.keys.size);
   pass.turns(head)[number] = blocks.begin;
+  if (has_faint && blocks.size() > 1) weigh_faint_rows(pass, unit, rows, blocks, scratch);
   if (blocks.size() > 0) return;
   std::fill(out[0], out[rows.size()], 0.0F);
   unit.store_rows(out, rows, p.dq);

@@ -8,6 +8,9 @@
 
 namespace sf::cpu::SF_ISA {
 
+// An lse that exceeds a row's own by more than this share of its size covers keys outside the call.
+inline constexpr float kLseRounding = 4e-6F;
+
 inline float sink_of(const Attention& p, UnitRow row) {
   return p.sinks ? *p.sinks.at<float>(row.head) : -std::numeric_limits<float>::infinity();
 }

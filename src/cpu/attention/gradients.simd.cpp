@@ -50,6 +50,9 @@ HWY_INLINE void differentiate_row(float* scores, float* gradient, int64_t keys, 
   const Vec mean = splat(terms.mean_gradient);
   weigh_row(scores, keys, splat(terms.lse),
             [&](int64_t key, Vec weight) HWY_ATTR { store(weight * (load(gradient + key) - mean), gradient + key); });
+  if (terms.factor == 1) return;
+  scale_row(scores, keys, terms.factor);
+  scale_row(gradient, keys, terms.factor);
 }
 
 // The same for a row whose keys are all here. With few keys, the rounding of lse and of dout . out would outweigh all
@@ -58,7 +61,6 @@ HWY_INLINE void differentiate_row(float* scores, float* gradient, int64_t keys, 
 // An lse that exceeds the row's own by more than rounding covers keys outside this call, as in ring attention. Then the
 // given terms hold.
 float differentiate_whole_row(float* scores, float* gradient, int64_t keys, RowTerms terms, float sink, float dlse) {
-  constexpr float kRounding = 4e-6F;
   const float maximum = row_maximum(scores, keys, std::max(sink, kNoScore));
   CompensatedSum sums, dots;
   weigh_row(scores, keys, splat(maximum), [&](int64_t key, Vec weight) HWY_ATTR {
@@ -68,7 +70,7 @@ float differentiate_whole_row(float* scores, float* gradient, int64_t keys, RowT
   const float sink_weight = sink == -kInfinity ? 0 : std::exp(sink - maximum);
   const double sum = std::max<double>(sums.total() + sink_weight, std::numeric_limits<float>::min());
   const bool is_part =
-      terms.lse - maximum - std::log(static_cast<float>(sum)) > kRounding * std::max(std::abs(terms.lse), 1.0F);
+      terms.lse - maximum - std::log(static_cast<float>(sum)) > kLseRounding * std::max(std::abs(terms.lse), 1.0F);
   const double mean = is_part ? terms.mean_gradient + dlse : dots.total() / sum;
   const double factor = is_part ? std::exp(maximum - terms.lse) : 1 / sum;
   const auto rounded_mean = static_cast<float>(mean);

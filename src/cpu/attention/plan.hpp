@@ -87,6 +87,7 @@ struct AttentionForwardPlan : Plan {
 struct RowTerms {
   float lse;
   float mean_gradient;  // dout . out - dlse
+  float factor = 1;     // makes a faint row's weights add up to one
 };
 
 // A task takes one block of a unit's keys through one split of the row blocks.

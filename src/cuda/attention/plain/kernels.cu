@@ -5,6 +5,7 @@
 // MAY_SPILL plain_forward
 // MAY_SPILL plain_backward
 #include "cuda/attention/plain/scores.cuh"
+#include "ops/attention/faint.hpp"
 
 namespace sf::cuda::attention::plain {
 namespace {
@@ -110,8 +111,8 @@ __device__ __forceinline__ RowTerms given_terms(const Params& p, const ScoreTile
 }
 
 // With few keys, the rounding of lse and of dout . out would outweigh all other errors, as it would in float32 dsinks,
-// whose terms cancel. A first sweep then sums the weights and their gradients afresh. Weights that fall short of one by
-// more than rounding belong to a caller who gave the lse of more keys than these, and the given terms stand.
+// whose terms cancel, and in a faint row. A first sweep then sums the weights and their gradients afresh. Weights that
+// fall short of one by more than rounding belong to a caller who gave the lse of more keys, and the given terms stand.
 template <int kPanels>
 __device__ __forceinline__ void backward_queries(const Params& p, Shared& shared) {
   constexpr int kFewKeys = 4 * kTile;
@@ -119,8 +120,9 @@ __device__ __forceinline__ void backward_queries(const Params& p, Shared& shared
   if (!tile.queries.has(0)) return;
   RowTerms terms = given_terms(p, tile);
   ResultTile<kPanels> dq;
-  const bool afresh =
-      tile.key_end(p) - tile.key_begin(p) <= kFewKeys || (p.sinks.data != nullptr && p.q.type == FloatType::kFloat32);
+  const bool is_faint = p.bias.data != nullptr && tile.queries.has(own_row()) && terms.lse < kFaintLse;
+  const bool afresh = __syncthreads_or(is_faint) != 0 || tile.key_end(p) - tile.key_begin(p) <= kFewKeys ||
+                      (p.sinks.data != nullptr && p.q.type == FloatType::kFloat32);
 
 #pragma unroll 1
   for (int sweeps = afresh ? 2 : 1; sweeps > 0; --sweeps) {
