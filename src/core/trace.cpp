@@ -11,8 +11,8 @@ namespace sf {
 namespace {
 
 void log_choice(const char* op, DeviceId device, const Plan& plan) {
-  static std::mutex mutex;
-  static std::set<std::string> logged;
+  static auto& mutex = *new std::mutex;
+  static auto& logged = *new std::set<std::string>;
   const std::string line = concat("seqfuse: ", op, " on ", device, " runs ", plan.kernel,
                                   *plan.reason != 0 ? ", because " : "", plan.reason, "\n");
   const std::scoped_lock lock(mutex);
@@ -22,12 +22,12 @@ void log_choice(const char* op, DeviceId device, const Plan& plan) {
 }  // namespace
 
 Setting& trace_setting() {
-  static Setting setting("trace", {"0", "1"});
+  static Setting& setting = *new Setting("trace", {"0", "1"});
   return setting;
 }
 
 Setting& log_setting() {
-  static Setting setting("log", {"0", "1"});
+  static Setting& setting = *new Setting("log", {"0", "1"});
   return setting;
 }
 

@@ -88,12 +88,12 @@ const char* isa_name(Isa isa) {
 }
 
 const std::vector<Isa>& supported_isas() {
-  static const std::vector<Isa> isas = detect();
+  static const auto& isas = *new auto(detect());
   return isas;
 }
 
 Setting& isa_setting() {
-  static Setting setting("cpu_isa", setting_choices());
+  static Setting& setting = *new Setting("cpu_isa", setting_choices());
   return setting;
 }
 

@@ -26,7 +26,7 @@ std::vector<int64_t> read_on_host(const Tensor& tensor) {
 }  // namespace
 
 Setting& check_setting() {
-  static Setting setting("check", {"0", "1"});
+  static Setting& setting = *new Setting("check", {"0", "1"});
   return setting;
 }
 

@@ -52,12 +52,12 @@ sf_status sf_get_setting(const char* name, const char** value) {
 }
 
 const char* sf_cpu_isas() {
-  static const std::string names = sf::join_names(sf::cpu::supported_isas(), sf::cpu::isa_name);
+  static const auto& names = *new auto(sf::join_names(sf::cpu::supported_isas(), sf::cpu::isa_name));
   return names.c_str();
 }
 
 const char* sf_cuda_images() {
-  static const std::string names =
-      sf::join_names(sf::cuda::embedded_images(), [](const sf::cuda::Image& image) { return image.name; });
+  static const auto& names =
+      *new auto(sf::join_names(sf::cuda::embedded_images(), [](const sf::cuda::Image& image) { return image.name; }));
   return names.c_str();
 }

@@ -30,34 +30,14 @@ Tensor MatrixScanReader::optional(const DLTensor* source, const char* name, std:
   return tensor;
 }
 
-Tensor MatrixScanReader::like(const DLTensor* source, const char* name, const Tensor& model) {
-  const Tensor tensor = view(source, name, kFloats);
-  expect_like(tensor, model);
-  return tensor;
-}
-
 Tensor MatrixScanReader::output(const DLTensor* source, const char* name, const Tensor& model) {
   if (!model) {
     if (source != nullptr) invalid(name, "got a tensor, expected nothing: its input was left out");
     return {};
   }
-  const Tensor tensor = like(source, name, model);
+  const Tensor tensor = view_like(source, name, model);
   expect_apart(tensor, {&model});
   return tensor;
-}
-
-void expect_last_size(const Tensor& tensor, const char* what, int64_t most) {
-  const int64_t size = tensor.shape[tensor.rank - 1];
-  if (size == 0) invalid(tensor.name, "got ", what, " 0, expected 1 to ", most);
-  if (size > most) unsupported(tensor.name, "got ", what, " ", size, ", expected 1 to ", most);
-}
-
-void expect_apart(const Tensor& output, std::initializer_list<const Tensor*> inputs) {
-  expect_writable(output);
-  for (const Tensor* input : inputs) {
-    if (output.data == nullptr || output.data != input->data) continue;
-    invalid(output.name, "got the memory of ", input->name, ", expected a tensor of its own");
-  }
 }
 
 double total_bytes(std::initializer_list<const Tensor*> tensors) {

@@ -3,8 +3,8 @@
 
 #include <initializer_list>
 
-#include "core/expect.hpp"
 #include "core/tensor.hpp"
+#include "ops/checks.hpp"
 #include "ops/indices.hpp"
 
 namespace sf {
@@ -24,9 +24,6 @@ struct MatrixScan {
 // Reads the arguments of a call whose first tensor, `lead`, is (batch, length, heads, size) and decides the device.
 class MatrixScanReader {
  public:
-  static constexpr std::initializer_list<DType> kFloats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-  static constexpr std::initializer_list<DType> kIntegers = {DType::kInt32, DType::kInt64};
-
   // Fills in `scan`.
   MatrixScanReader(const Tensor& lead, const DLTensor* cu_seqlens, MatrixScan& scan);
 
@@ -38,8 +35,6 @@ class MatrixScanReader {
   Tensor optional(const DLTensor* source, const char* name, std::initializer_list<Axis> axes,
                   std::initializer_list<DType> dtypes = kFloats) const;
 
-  static Tensor like(const DLTensor* source, const char* name, const Tensor& model);
-
   // A tensor like `model` that the call writes. It is given exactly when `model` is.
   static Tensor output(const DLTensor* source, const char* name, const Tensor& model);
 
@@ -47,12 +42,6 @@ class MatrixScanReader {
   const Tensor& lead_;
   const MatrixScan& scan_;
 };
-
-// The last axis of `tensor`, which messages call `what`, is 1 to `most` long.
-void expect_last_size(const Tensor& tensor, const char* what, int64_t most);
-
-// An output that is not simply the memory of one of `inputs`.
-void expect_apart(const Tensor& output, std::initializer_list<const Tensor*> inputs);
 
 double total_bytes(std::initializer_list<const Tensor*> tensors);
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstddef>
+#include <cstdlib>
 #include <limits>
 #include <seqfuse/seqfuse.hpp>
 #include <thread>
@@ -189,6 +190,33 @@ TEST_F(Abi, ReadsHeadsFirstShapes) {
   EXPECT_EQ(result_of(&args, &context), expected);
 }
 
+// These are only planned, so one element stands for all of a tensor's.
+TEST_F(Abi, PlansCountWithoutOverflow) {
+  using seqfuse::kFloat32, seqfuse::TensorView;
+  constexpr int64_t kMany = (int64_t{1} << 31) - 1;
+  const int32_t word = 0;
+  const TensorView bounds(&word, seqfuse::kInt32, {kMany + 1}, {0});
+  const TensorView no_tokens(nullptr, kFloat32, {1, 0, kMany, 1});
+  const auto plan_delta_rule = [&] {
+    seqfuse::delta_rule_forward.plan(
+        {.q = no_tokens, .k = no_tokens, .v = no_tokens, .cu_seqlens = bounds, .out = no_tokens});
+  };
+  EXPECT_THAT(plan_delta_rule, testing::ThrowsMessage<seqfuse::Error>(HasSubstr("states, expected under 2^56")));
+
+  const TensorView queries(&word, kFloat32, {1, kMany, 1, 1}), no_keys(nullptr, kFloat32, {1, 0, 1, 1});
+  for (int64_t left = 0; left < 64; ++left) {
+    const sf_attention_forward_args call{.q = queries,
+                                         .k = no_keys,
+                                         .v = no_keys,
+                                         .out = queries,
+                                         .top_left = 1,
+                                         .has_window = 1,
+                                         .window_left = left,
+                                         .window_right = left};
+    EXPECT_GE(seqfuse::attention_forward.plan(call).flops, 0);
+  }
+}
+
 TEST_F(Abi, KeepsAnErrorForEachThread) {
   expect_refused(nullptr, &context, "args: ");
   std::jthread([&] { expect_refused(&args, nullptr, "workspace: "); }).join();
@@ -208,6 +236,20 @@ TEST_F(Abi, TheWrapperRunsAndThrows) {
     EXPECT_THAT(error.what(), HasSubstr("expected (batch=2, keys=5, kv_heads=2, value_size)"));
   }
 }
+
+// This is made before any of the library's statics, so it calls in after they would have been destroyed. It takes
+// AddressSanitizer to see a read of one that has been.
+const struct CallsAtExit {
+  ~CallsAtExit() {
+    float x = 1;
+    int64_t size = 1;
+    const DLTensor tensor{.data = &x, .device = {kDLCPU, 0}, .ndim = 1, .dtype = seqfuse::kFloat32, .shape = &size};
+    const sf_norm_forward_args args{.struct_size = sizeof args, .x = &tensor, .out = &tensor};
+    sf_plan plan{.struct_size = sizeof plan};
+    if (sf_set_setting("cpu_isa", "auto") != SF_OK || sf_norm_forward_plan(&args, nullptr, &plan) != SF_OK)
+      std::abort();
+  }
+} kCallsAtExit;
 
 TEST(Tensor, TamesStridesThatLeadToNoElement) {
   constexpr int64_t kMost = std::numeric_limits<int64_t>::max();

@@ -51,13 +51,13 @@ std::vector<Device> as_portable(std::vector<Device> devices) {
 }  // namespace
 
 Setting& path_setting() {
-  static Setting setting("cuda_path", {"auto", "portable"});
+  static Setting& setting = *new Setting("cuda_path", {"auto", "portable"});
   return setting;
 }
 
 const Device& device(int index) {
-  static const std::vector<Device> devices = describe_all();
-  static const std::vector<Device> portable_devices = as_portable(devices);
+  static const auto& devices = *new auto(describe_all());
+  static const auto& portable_devices = *new auto(as_portable(devices));
   if (index < 0 || index >= std::ssize(devices)) {
     invalid("", "got tensors on cuda:", index, ", expected one of this machine's ", devices.size(), " GPUs");
   }

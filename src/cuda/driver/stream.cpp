@@ -68,7 +68,7 @@ class Handles {
 };
 
 Handles& handles() {
-  static Handles instance;
+  static Handles& instance = *new Handles;
   return instance;
 }
 

@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "core/expect.hpp"
 #include "ops/attention/problem.hpp"
+#include "ops/checks.hpp"
+#include "ops/counts.hpp"
 #include "ops/indices.hpp"
 
 namespace sf {
@@ -53,14 +54,8 @@ void read_optional(Tensor& target, const DLTensor* source, const char* name, std
 
 void read_indices(Tensor& target, const DLTensor* source, const char* name, std::initializer_list<Axis> axes,
                   const Attention& p) {
-  read_optional(target, source, name, {DType::kInt32, DType::kInt64}, p);
+  read_optional(target, source, name, kIntegers, p);
   expect_shape(target, axes);
-}
-
-void expect_size(const char* name, const char* what, int64_t size) {
-  if (size == 0) invalid(name, "got ", what, " 0, expected 1 to ", kMaxAttentionHeadSize);
-  if (size > kMaxAttentionHeadSize)
-    unsupported(name, "got ", what, " ", size, ", expected 1 to ", kMaxAttentionHeadSize);
 }
 
 template <class Args>
@@ -72,7 +67,7 @@ void check_queries(const Args& args, const Layout& layout, Attention& p) {
   p.heads = p.q.shape[2];
   p.head_size = p.q.shape[3];
   if (p.heads == 0) invalid("q", "got 0 heads, expected at least 1");
-  expect_size("q", "head size", p.head_size);
+  expect_last_size(p.q, "head size", kMaxAttentionHeadSize);
 
   read_indices(p.cu_seqlens_q, args.cu_seqlens_q, "cu_seqlens_q", {{"sequences + 1"}}, p);
   p.sequences = p.cu_seqlens_q ? p.cu_seqlens_q.shape[0] - 1 : p.batch;
@@ -100,6 +95,9 @@ void check_keys(const Args& args, const Layout& layout, Attention& p) {
   p.k = layout.read(args.k, "k", {"batch", items}, {"keys"}, {"kv_heads"}, {"head_size", p.head_size});
   expect_device_of(p.k, p.q);
   expect_dtype_of(p.k, p.q);
+  const int64_t slot_rows = p.cu_seqlens_k ? 1 : p.k.shape[1];
+  expect_countable("k", "elements to read at the largest head size",
+                   {p.sequences, p.heads, slot_rows, p.page_table.shape[1], kMaxAttentionHeadSize});
   p.keys = p.k.shape[1] * (p.page_table ? p.page_table.shape[1] : 1);
   p.kv_heads = p.k.shape[2];
   if (p.kv_heads == 0 || p.heads % p.kv_heads != 0) {
@@ -112,7 +110,7 @@ void check_keys(const Args& args, const Layout& layout, Attention& p) {
   expect_device_of(p.v, p.k);
   expect_dtype_of(p.v, p.k);
   p.value_size = p.v.shape[3];
-  expect_size("v", "value size", p.value_size);
+  expect_last_size(p.v, "value size", kMaxAttentionHeadSize);
 }
 
 template <class Args>
@@ -205,8 +203,7 @@ void check_shared(const Args& args, const Layout& layout, Attention& p) {
 void read_gradient(Tensor& target, const DLTensor* source, const char* name, const Tensor& model, const char* of) {
   if (source == nullptr) return;
   if (!model) invalid(name, "got a tensor, expected nothing without ", of);
-  target = view(source, name, {model.dtype});
-  expect_like(target, model);
+  target = view_like(source, name, model, {model.dtype});
 }
 
 // Each value lies in [0, the sequence's limit].

@@ -36,7 +36,7 @@ double Attention::scores() const {
   const int64_t diagonal = top_left ? 0 : m - n;
   const double each =
       pairs_up_to(diagonal + bound(window_right), n, m) - pairs_up_to(diagonal - bound(window_left) - 1, n, m);
-  return each * static_cast<double>(sequences * heads);
+  return std::max(each, 0.0) * static_cast<double>(sequences * heads);
 }
 
 double Attention::input_bytes() const {

@@ -4,7 +4,8 @@
 #include <limits>
 
 #include "core/error.hpp"
-#include "core/expect.hpp"
+#include "ops/checks.hpp"
+#include "ops/counts.hpp"
 #include "ops/indices.hpp"
 
 namespace sf {
@@ -12,18 +13,10 @@ namespace {
 
 constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxLength = 2'000'000'000;  // leaves kernels room to count past the end in 32 bits
-constexpr std::initializer_list<DType> kFloats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-constexpr std::initializer_list<DType> kIntegers = {DType::kInt32, DType::kInt64};
 
 Tensor on_device(const Tensor& tensor, std::initializer_list<Axis> axes, const Conv& p) {
   expect_device_of(tensor, p.x);
   expect_shape(tensor, axes);
-  return tensor;
-}
-
-Tensor read_like(const DLTensor* source, const char* name, const Tensor& model) {
-  const Tensor tensor = view(source, name, kFloats);
-  expect_like(tensor, model);
   return tensor;
 }
 
@@ -34,15 +27,6 @@ Tensor read_state(const DLTensor* source, const char* name, const Conv& p) {
   return on_device(
       state,
       {{p.cu_seqlens ? "sequences" : "batch", p.sequences}, {"channels", p.channels}, {"width - 1", p.width - 1}}, p);
-}
-
-// Kernels read a token's neighbours while others write theirs, so none of them works in place.
-void expect_output(const Tensor& output, std::initializer_list<const Tensor*> inputs = {}) {
-  expect_writable(output);
-  for (const Tensor* input : inputs) {
-    if (output.data == nullptr || output.data != input->data) continue;
-    invalid(output.name, "got the memory of ", input->name, ", expected a tensor of its own");
-  }
 }
 
 template <class Args>
@@ -81,6 +65,7 @@ void check_inputs(const Args& args, Conv& p) {
     if (p.cu_seqlens.shape[0] == 0) invalid("cu_seqlens", "got no elements, expected at least the leading 0");
     p.sequences = p.cu_seqlens.shape[0] - 1;
   }
+  expect_countable("x", "elements in all the states", {p.sequences, p.channels, p.width});
   p.initial_state = read_state(args.initial_state, "initial_state", p);
 }
 
@@ -116,10 +101,11 @@ int64_t Conv::input_bytes() const {
 ConvForward ConvForward::check(const sf_causal_conv1d_forward_args& args) {
   ConvForward p;
   check_inputs(args, p);
-  p.out = read_like(args.out, "out", p.x);
+  p.out = view_like(args.out, "out", p.x);
   p.final_state = read_state(args.final_state, "final_state", p);
-  expect_output(p.out, {&p.x});
-  expect_output(p.final_state, {&p.initial_state});
+  // Kernels read a token's neighbours while others write theirs, so none of them works in place.
+  expect_apart(p.out, {&p.x});
+  expect_apart(p.final_state, {&p.initial_state});
   return p;
 }
 
@@ -128,16 +114,16 @@ double ConvForward::bytes() const { return static_cast<double>(input_bytes() + o
 ConvBackward ConvBackward::check(const sf_causal_conv1d_backward_args& args) {
   ConvBackward p;
   check_inputs(args, p);
-  p.dout = read_like(args.dout, "dout", p.x);
+  p.dout = view_like(args.dout, "dout", p.x);
   p.dfinal_state = read_state(args.dfinal_state, "dfinal_state", p);
-  p.dx = read_like(args.dx, "dx", p.x);
+  p.dx = view_like(args.dx, "dx", p.x);
   p.dweight = on_device(view(args.dweight, "dweight", kFloats), {{"channels", p.channels}, {"width", p.width}}, p);
   p.dbias = on_device(optional_view(args.dbias, "dbias", kFloats), {{"channels", p.channels}}, p);
   p.dinitial_state = read_state(args.dinitial_state, "dinitial_state", p);
-  expect_output(p.dx, {&p.x, &p.dout});
-  expect_output(p.dweight, {&p.weight});
-  expect_output(p.dbias, {&p.bias});
-  expect_output(p.dinitial_state, {&p.initial_state, &p.dfinal_state});
+  expect_apart(p.dx, {&p.x, &p.dout});
+  expect_apart(p.dweight, {&p.weight});
+  expect_apart(p.dbias, {&p.bias});
+  expect_apart(p.dinitial_state, {&p.initial_state, &p.dfinal_state});
   return p;
 }
 
@@ -166,9 +152,9 @@ ConvUpdate ConvUpdate::check(const sf_causal_conv1d_update_args& args) {
     invalid("state", "got ", p.columns, " columns, expected at least width - 1 = ", p.width - 1, " and under 2^31");
   }
 
-  p.out = with_length_axis(read_like(args.out, "out", x));
-  expect_output(p.out, {&p.x});
-  expect_output(p.state, {&p.x, &p.out});
+  p.out = with_length_axis(view_like(args.out, "out", x));
+  expect_apart(p.out, {&p.x});
+  expect_apart(p.state, {&p.x, &p.out});
   return p;
 }
 

@@ -3,12 +3,13 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "ops/counts.hpp"
 
 namespace sf {
 namespace {
 
 const Tensor& read_queries(const DLTensor* source, DeltaRule& p) {
-  p.q = view(source, "q", MatrixScanReader::kFloats);
+  p.q = view(source, "q", kFloats);
   expect_shape(p.q, {{"batch"}, {"length"}, {"heads"}, {"key_size"}});
   expect_last_size(p.q, "key size", kMaxKeySize);
   p.heads = p.q.shape[2];
@@ -22,8 +23,9 @@ class Reader : public MatrixScanReader {
   template <class Args>
   Reader(const Args& args, DeltaRule& p)
       : MatrixScanReader(read_queries(args.q, p), args.cu_seqlens, p), p_(p), v_first_(args.state_v_first != 0) {
-    p.k = like(args.k, "k", p.q);
+    p.k = view_like(args.k, "k", p.q);
     read_values(args.v);
+    expect_countable("v", "elements in all the states", {p.sequences, p.value_heads, p.key_size, p.value_size});
     p.g = optional(args.g, "g", {batch(), length(), value_heads()});
     p.beta = optional(args.beta, "beta", {batch(), length(), value_heads()});
     p.A_log = optional(args.A_log, "A_log", {value_heads()});
@@ -92,7 +94,7 @@ DeltaRuleBackward DeltaRuleBackward::check(const sf_delta_rule_backward_args& ar
   p.initial_state = reader.state(args.initial_state, "initial_state");
   p.checkpoints = reader.optional(args.checkpoints, "checkpoints", {{"checkpoint_elements"}}, {DType::kFloat32});
   if (!p.checkpoints) invalid("checkpoints", "got nothing, expected the tensor that the forward call wrote");
-  p.dout = Reader::like(args.dout, "dout", p.v);
+  p.dout = view_like(args.dout, "dout", p.v);
   p.dfinal_state = reader.state(args.dfinal_state, "dfinal_state");
   p.dq = Reader::output(args.dq, "dq", p.q);
   p.dk = Reader::output(args.dk, "dk", p.k);
@@ -114,7 +116,7 @@ DeltaRuleStep DeltaRuleStep::check(const sf_delta_rule_step_args& args) {
   p.gv = reader.optional(args.gv, "gv", {reader.batch(), reader.length(), reader.value_heads(), reader.values()});
   p.out = Reader::output(args.out, "out", p.v);
 
-  p.state_indices = reader.optional(args.state_indices, "state_indices", {reader.sequences()}, Reader::kIntegers);
+  p.state_indices = reader.optional(args.state_indices, "state_indices", {reader.sequences()}, kIntegers);
   Axis rows = p.state_indices ? Axis{"slots"} : reader.sequences();
   p.initial_state = reader.state(args.initial_state, "initial_state", rows);
   if (p.state_indices) {

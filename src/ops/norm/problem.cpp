@@ -3,12 +3,11 @@
 #include <limits>
 
 #include "core/error.hpp"
-#include "core/expect.hpp"
+#include "ops/checks.hpp"
 
 namespace sf {
 namespace {
 
-constexpr std::initializer_list<DType> kFloats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 constexpr int64_t kMaxFeatures = int64_t{1} << 30;
 
 // The same memory as (rows, features).
@@ -96,8 +95,7 @@ NormForward NormForward::check(const sf_norm_forward_args& args) {
   expect_dtype_of(p.gate, p.x);
   p.residual = optional_beside(args.residual, "residual", p.x);
   p.sum = optional_beside(args.sum, "sum", p.x);
-  p.out = view(args.out, "out", kFloats);
-  expect_like(p.out, p.x);
+  p.out = view_like(args.out, "out", p.x);
   for (const Tensor* output : {&p.out, &p.sum}) expect_writable(*output);
   for (Tensor* each : {&p.x, &p.weight, &p.bias, &p.residual, &p.gate, &p.out, &p.sum}) *each = as_rows(*each);
   return p;
@@ -114,14 +112,12 @@ NormBackward NormBackward::check(const sf_norm_backward_args& args) {
   expect_shape_of(p.dout, p.sum);
   expect_dtype_of(p.gate, p.dout);
   p.dsum = optional_beside(args.dsum, "dsum", p.sum);
-  p.dx = view(args.dx, "dx", kFloats);
-  expect_like(p.dx, p.dout);
+  p.dx = view_like(args.dx, "dx", p.dout);
   p.dweight = optional_parameter(args.dweight, "dweight", p.sum);
   p.dbias = optional_parameter(args.dbias, "dbias", p.sum);
   p.dresidual = optional_beside(args.dresidual, "dresidual", p.sum);
   if (p.gate) {
-    p.dgate = view(args.dgate, "dgate", kFloats);
-    expect_like(p.dgate, p.gate);
+    p.dgate = view_like(args.dgate, "dgate", p.gate);
   } else if (args.dgate != nullptr) {
     invalid("dgate", "got a tensor, expected nothing in a call without a gate");
   }

@@ -5,14 +5,13 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "core/expect.hpp"
 #include "ops/attention/problem.hpp"
-#include "ops/matrix_scan.hpp"
+#include "ops/checks.hpp"
+#include "ops/counts.hpp"
+#include "ops/indices.hpp"
 
 namespace sf {
 namespace {
-
-constexpr std::initializer_list<DType> kFloats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
 Axis batch_of(const DLTensor* cu_seqlens, int64_t sequences) {
   return {"batch", cu_seqlens != nullptr ? 1 : sequences};
@@ -31,7 +30,7 @@ Tensor read_tokens(const DLTensor* source, const char* name, std::initializer_li
 void read_indices(Tensor& target, const DLTensor* source, const char* name, std::initializer_list<Axis> axes,
                   const TokenMoves& p) {
   if (source == nullptr) return;
-  target = view(source, name, {DType::kInt32, DType::kInt64});
+  target = view(source, name, kIntegers);
   expect_shape(target, axes);
   expect_device_of(target, p.moves[0].source);
 }
@@ -52,8 +51,7 @@ void read_tables(const Args& args, TokenMoves& p) {
   p.cos = view(args.cos, "cos", kFloats);
   expect_shape(p.cos, {{"positions"}, {"pairs"}});
   expect_device_of(p.cos, lead);
-  p.sin = view(args.sin, "sin", kFloats);
-  expect_like(p.sin, p.cos);
+  p.sin = view_like(args.sin, "sin", p.cos);
   p.pairs = p.cos.shape[1];
   if (2 * p.pairs > lead.shape[3]) {
     invalid("cos", "got ", p.pairs, " pairs, expected at most half the head size of ", lead.shape[3]);
@@ -64,8 +62,7 @@ void read_tables(const Args& args, TokenMoves& p) {
 }
 
 Tensor read_result(const DLTensor* source, const char* name, const Tensor& model) {
-  const Tensor tensor = view(source, name, kFloats);
-  expect_like(tensor, model);
+  const Tensor tensor = view_like(source, name, model);
   expect_writable(tensor);
   if (tensor.data == model.data && tensor.elements() > 0 && tensor.strides != model.strides) {
     invalid(name, "got the memory of ", model.name, " with other strides, expected the same view or one apart from it");
@@ -82,6 +79,7 @@ void read_caches(const sf_cache_append_args& args, CacheAppend& p) {
   const Axis heads{"kv_heads", k.shape[2]};
   const Axis items{"items", p.cache_rows || p.page_table ? Axis::kAnySize : p.sequences};
   keys.target = read_tokens(args.k_cache, "k_cache", {items, {"rows"}, heads, {"head_size", k.shape[3]}}, k);
+  expect_countable("k_cache", "rows in a slot", {keys.target.shape[1], p.page_table.shape[1]});
   values.source = read_tokens(args.v, "v", {{"batch", k.shape[0]}, {"length", k.shape[1]}, heads, {"value_size"}}, k);
   values.target = read_tokens(
       args.v_cache, "v_cache",

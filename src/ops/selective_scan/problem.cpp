@@ -1,12 +1,12 @@
 #include "ops/selective_scan/problem.hpp"
 
 #include "core/error.hpp"
-#include "core/expect.hpp"
+#include "ops/checks.hpp"
+#include "ops/counts.hpp"
 
 namespace sf {
 namespace {
 
-constexpr std::initializer_list<DType> kTokenTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 constexpr std::initializer_list<DType> kStateTypes = {DType::kFloat32, DType::kComplex64};
 constexpr std::initializer_list<DType> kAllTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                                     DType::kComplex64};
@@ -36,9 +36,7 @@ ScanCoupling as_coupling(Tensor tensor, bool is_complex) {
 }
 
 Tensor read_like(const DLTensor* source, const char* name, const Tensor& model) {
-  const Tensor tensor = view(source, name, kAllTypes);
-  expect_like(tensor, model);
-  return tensor;
+  return view_like(source, name, model, kAllTypes);
 }
 
 Tensor read_optional_like(const DLTensor* source, const char* name, const Tensor& model) {
@@ -69,6 +67,7 @@ class Reader {
     p_.D = per_channel(args.D, "D");
     p_.delta_bias = per_channel(args.delta_bias, "delta_bias");
     read_sequences(args.cu_seqlens);
+    expect_countable("u", "elements in all the states", {p_.sequences, p_.channels, p_.state});
     p_.initial_state = real_parts(state(args.initial_state, "initial_state"));
     p_.checkpoints = optional_view(args.checkpoints, "checkpoints", {DType::kFloat32});
     expect_device_of(p_.checkpoints, p_.u);
@@ -92,7 +91,7 @@ class Reader {
 
  private:
   void read_sizes(const DLTensor* u, const DLTensor* a) {
-    p_.u = view(u, "u", kTokenTypes);
+    p_.u = view(u, "u", kFloats);
     expect_shape(p_.u, {{"batch"}, {"channels"}, {"length"}});
     p_.batch = p_.u.shape[0];
     p_.channels = p_.u.shape[1];
@@ -102,8 +101,7 @@ class Reader {
     expect_device_of(a_, p_.u);
     expect_shape(a_, {{"channels", p_.channels}, {"state"}});
     p_.state = a_.shape[1];
-    if (p_.state == 0) invalid("A", "got state size 0, expected 1 to ", kMaxScanState);
-    if (p_.state > kMaxScanState) unsupported("A", "got state size ", p_.state, ", expected 1 to ", kMaxScanState);
+    expect_last_size(a_, "state size", kMaxScanState);
     p_.is_complex = a_.dtype == DType::kComplex64;
     p_.A = real_parts(a_);
   }

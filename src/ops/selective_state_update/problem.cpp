@@ -1,12 +1,10 @@
 #include "ops/selective_state_update/problem.hpp"
 
 #include "core/error.hpp"
-#include "core/expect.hpp"
+#include "ops/checks.hpp"
 
 namespace sf {
 namespace {
-
-constexpr std::initializer_list<DType> kFloats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
 // The same memory with `axis` cut into `parts` equal runs, which a new axis before it counts.
 Tensor split(Tensor tensor, int axis, int64_t parts) {
@@ -79,7 +77,7 @@ StateUpdate StateUpdate::check(const sf_selective_state_update_args& args) {
   p.D = optional_view(args.D, "D", kFloats);
   p.z = optional_view(args.z, "z", kFloats);
   p.delta_bias = optional_view(args.delta_bias, "delta_bias", kFloats);
-  p.state_indices = optional_view(args.state_indices, "state_indices", {DType::kInt32, DType::kInt64});
+  p.state_indices = optional_view(args.state_indices, "state_indices", kIntegers);
   p.out = view(args.out, "out", kFloats);
   p.delta_softplus = args.delta_softplus != 0;
   for (const Tensor* each : {&p.u, &p.delta, &p.A, &p.B, &p.C, &p.D, &p.z, &p.delta_bias, &p.state_indices}) {

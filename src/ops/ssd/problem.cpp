@@ -3,12 +3,13 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "ops/counts.hpp"
 
 namespace sf {
 namespace {
 
 const Tensor& read_x(const DLTensor* source, Ssd& p) {
-  p.x = view(source, "x", MatrixScanReader::kFloats);
+  p.x = view(source, "x", kFloats);
   expect_shape(p.x, {{"batch"}, {"length"}, {"heads"}, {"head_size"}});
   expect_last_size(p.x, "head size", kMaxValueSize);
   p.heads = p.x.shape[2];
@@ -24,8 +25,9 @@ class Reader : public MatrixScanReader {
     p.dt = required(args.dt, "dt", {batch(), length(), heads()});
     p.A = required(args.A, "A", {heads()});
     read_couplings(args.B, args.C);
+    expect_countable("x", "elements in all the states", {p.sequences, p.heads, p.head_size, p.state_size});
     read_skip(args.D);
-    if (args.z != nullptr) p.z = like(args.z, "z", p.x);
+    if (args.z != nullptr) p.z = view_like(args.z, "z", p.x);
     p.dt_bias = optional(args.dt_bias, "dt_bias", {heads()});
     p.initial_state = state(args.initial_state, "initial_state");
     p.seq_idx = optional(args.seq_idx, "seq_idx", {batch(), length()}, {DType::kInt32});
@@ -58,7 +60,7 @@ class Reader : public MatrixScanReader {
     if (p_.groups != p_.heads && (p_.groups == 0 || p_.heads == 0 || p_.heads % p_.groups != 0)) {
       invalid("B", "got ", p_.groups, " groups, expected a divisor of the ", p_.heads, " heads");
     }
-    p_.C = like(c, "C", p_.B);
+    p_.C = view_like(c, "C", p_.B);
   }
 
   void read_skip(const DLTensor* d) {
@@ -98,7 +100,7 @@ SsdBackward SsdBackward::check(const sf_ssd_backward_args& args) {
   SsdBackward p;
   const Reader reader(args, p);
   if (!p.checkpoints) invalid("checkpoints", "got nothing, expected the tensor that the forward call wrote");
-  p.dout = Reader::like(args.dout, "dout", p.x);
+  p.dout = view_like(args.dout, "dout", p.x);
   p.dfinal_state = reader.state(args.dfinal_state, "dfinal_state");
   p.dx = Reader::output(args.dx, "dx", p.x);
   p.ddt = Reader::output(args.ddt, "ddt", p.dt);
