@@ -96,10 +96,10 @@ def run(arguments, function=seqfuse.attention):
     return run_with_gradients(function, inputs, upstream)
 
 
-def with_faint_rows(case):
-    """The case's arguments, with the lowest finite bias throughout some rows."""
+def with_faint_rows(case, bias=None):
+    """The case's arguments, with this bias, by default the lowest finite one, throughout some rows."""
     arguments = case.arguments()
-    arguments["bias"][:, :, 2:9] = torch.finfo(arguments["bias"].dtype).min
+    arguments["bias"][:, :, 2:9] = bias or torch.finfo(arguments["bias"].dtype).min
     return arguments
 
 

@@ -237,11 +237,11 @@ class TestValues:
         )
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-    @pytest.mark.parametrize("keys", [150, 441])
-    def test_gradients_of_rows_with_the_lowest_finite_bias_throughout(self, backend, keys, dtype):
+    @pytest.mark.parametrize(("keys", "bias"), [(150, None), (441, None), (441, -1e9)])
+    def test_gradients_of_rows_with_a_very_low_bias_throughout(self, backend, keys, bias, dtype):
         """Their lse has lost the log of their sum. In 16 bits a GPU makes up for that only with the widest heads."""
         size = 264 if backend.is_cuda and dtype != torch.float32 else 32
-        check(with_faint_rows(Case(70, keys, size, dtype, backend.device, 1, 2, 1, causal=True, bias="11qk")))
+        check(with_faint_rows(Case(70, keys, size, dtype, backend.device, 1, 2, 1, causal=True, bias="11qk"), bias))
 
     def test_an_all_false_mask(self, backend):
         arguments = Case(70, 150, device=backend.device, bias="1hqk", dlse=True).arguments()

@@ -53,8 +53,9 @@ def test_attention_where_queries_see_little(queries, keys):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
-def test_attention_with_the_lowest_finite_bias_throughout_some_rows(dtype):
-    check(with_faint_rows(Case(12, 45, 16, dtype, bias="11qk")))
+@pytest.mark.parametrize(("keys", "bias"), [(45, None), (150, -1e9)])
+def test_attention_with_a_very_low_bias_throughout_some_rows(keys, bias, dtype):
+    check(with_faint_rows(Case(12, keys, 16, dtype, heads=2, bias="11qk"), bias))
 
 
 @both_scans

@@ -159,13 +159,13 @@ def _weights(band: _Band, k: Tensor, j: slice, lse: Tensor, dout: Tensor) -> tup
 def _sums_again(band: _Band, lse: Tensor, sink: Tensor, dout: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's total weight and mean weight gradient, from the weights themselves. In float32 the rounding of lse
     and out would be the largest error, and under a very low bias lse has lost the sum altogether. A row whose weights
-    do not add up to 1 has further keys, and keeps its terms."""
+    fall short of 1 has further keys, and keeps its terms."""
     total, weighted = sink.clone(), torch.zeros_like(mean)
     for j in band.tiles():
         weights, dweights, _, _ = _weights(band, band.of_keys(band.call.k, j), j, lse, dout)
         total += weights.sum(3, keepdim=True)
         weighted += (weights * dweights).sum(3, keepdim=True)
-    is_whole = (total - 1).abs() <= torch.finfo(torch.float32).eps * (2 + lse.abs())
+    is_whole = (total > 0) & (1 - total <= torch.finfo(torch.float32).eps * (2 + lse.abs()))
     total = total.where(is_whole, 1)
     return total, (weighted / total).where(is_whole, mean)
 
