@@ -1,4 +1,4 @@
-// The limit on sizes that come from different tensors, which no one tensor's limit holds together.
+// Counts that come from several tensors together.
 #pragma once
 
 #include <algorithm>
@@ -6,8 +6,18 @@
 #include <initializer_list>
 
 #include "core/error.hpp"
+#include "core/tensor.hpp"
 
 namespace sf {
+
+// The batch items of `lead`, or the sequences that `cu_seqlens` packs into its only one.
+inline int64_t count_sequences(const Tensor& lead, const Tensor& cu_seqlens) {
+  const int64_t batch = lead.shape[0];
+  if (!cu_seqlens) return batch;
+  if (cu_seqlens.shape[0] == 0) invalid(cu_seqlens.name, "got no entries, expected one more than the sequences");
+  if (batch != 1) invalid(lead.name, "got batch ", batch, ", expected 1 when cu_seqlens packs the sequences");
+  return cu_seqlens.shape[0] - 1;
+}
 
 // Plans may multiply any of these sizes, and by a little more, in 64 bits. So an empty axis excuses no other.
 inline void expect_countable(const char* name, const char* what, std::initializer_list<int64_t> sizes) {

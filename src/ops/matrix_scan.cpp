@@ -1,18 +1,16 @@
 #include "ops/matrix_scan.hpp"
 
 #include "core/error.hpp"
+#include "ops/counts.hpp"
 
 namespace sf {
 
 MatrixScanReader::MatrixScanReader(const Tensor& lead, const DLTensor* cu_seqlens, MatrixScan& scan)
     : lead_(lead), scan_(scan) {
-  scan.batch = scan.sequences = lead.shape[0];
+  scan.batch = lead.shape[0];
   scan.length = lead.shape[1];
   scan.cu_seqlens = optional(cu_seqlens, "cu_seqlens", {{"sequences + 1"}}, kIntegers);
-  if (!scan.cu_seqlens) return;
-  if (scan.cu_seqlens.shape[0] == 0) invalid("cu_seqlens", "got no entries, expected one more than the sequences");
-  if (scan.batch != 1) invalid(lead.name, "got batch ", scan.batch, ", expected 1 when cu_seqlens packs the sequences");
-  scan.sequences = scan.cu_seqlens.shape[0] - 1;
+  scan.sequences = count_sequences(lead, scan.cu_seqlens);
 }
 
 Tensor MatrixScanReader::required(const DLTensor* source, const char* name, std::initializer_list<Axis> axes) const {

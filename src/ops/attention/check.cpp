@@ -70,8 +70,7 @@ void check_queries(const Args& args, const Layout& layout, Attention& p) {
   expect_last_size(p.q, "head size", kMaxAttentionHeadSize);
 
   read_indices(p.cu_seqlens_q, args.cu_seqlens_q, "cu_seqlens_q", {{"sequences + 1"}}, p);
-  p.sequences = p.cu_seqlens_q ? p.cu_seqlens_q.shape[0] - 1 : p.batch;
-  if (p.sequences < 0) invalid("cu_seqlens_q", "got no values, expected sequences + 1");
+  p.sequences = count_sequences(p.q, p.cu_seqlens_q);
   read_indices(p.query_lengths, args.query_lengths, "query_lengths", {{"sequences", p.sequences}}, p);
 }
 

@@ -59,12 +59,8 @@ void check_inputs(const Args& args, Conv& p) {
   p.seq_idx =
       on_device(optional_view(args.seq_idx, "seq_idx", {DType::kInt32}), {{"batch", p.batch}, {"length", p.length}}, p);
   p.cu_seqlens = on_device(optional_view(args.cu_seqlens, "cu_seqlens", kIntegers), {{"sequences + 1"}}, p);
-  if (p.cu_seqlens) {
-    if (p.seq_idx) invalid("seq_idx", "got it with cu_seqlens, expected only one of the two");
-    if (p.batch != 1) invalid("x", "got batch ", p.batch, " with cu_seqlens, expected the sequences packed in batch 1");
-    if (p.cu_seqlens.shape[0] == 0) invalid("cu_seqlens", "got no elements, expected at least the leading 0");
-    p.sequences = p.cu_seqlens.shape[0] - 1;
-  }
+  if (p.cu_seqlens && p.seq_idx) invalid("seq_idx", "got it with cu_seqlens, expected only one of the two");
+  p.sequences = count_sequences(p.x, p.cu_seqlens);
   expect_countable("x", "elements in all the states", {p.sequences, p.channels, p.width});
   p.initial_state = read_state(args.initial_state, "initial_state", p);
 }

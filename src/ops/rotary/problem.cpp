@@ -41,8 +41,7 @@ void read_lead(const DLTensor* source, const char* name, const DLTensor* cu_seql
   move.source =
       read_tokens(source, name, {batch_of(cu_seqlens, Axis::kAnySize), {"length"}, {"heads"}, {"head_size"}}, {});
   read_indices(move.cu_seqlens, cu_seqlens, "cu_seqlens", {{"sequences + 1"}}, p);
-  p.sequences = move.cu_seqlens ? move.cu_seqlens.shape[0] - 1 : move.source.shape[0];
-  if (p.sequences < 0) invalid("cu_seqlens", "got no values, expected sequences + 1");
+  p.sequences = count_sequences(move.source, move.cu_seqlens);
 }
 
 template <class Args>

@@ -147,15 +147,11 @@ class Reader {
   }
 
   void read_sequences(const DLTensor* cu_seqlens) {
-    p_.sequences = p_.batch;
     p_.cu_seqlens = optional_view(cu_seqlens, "cu_seqlens", {DType::kInt32});
-    if (!p_.cu_seqlens) return;
     expect_device_of(p_.cu_seqlens, p_.u);
     expect_shape(p_.cu_seqlens, {{"sequences + 1"}});
-    if (p_.cu_seqlens.shape[0] == 0) invalid("cu_seqlens", "got no entries, expected one more than the sequences");
-    if (p_.batch != 1) invalid("u", "got batch ", p_.batch, ", expected 1 when cu_seqlens packs the sequences");
+    p_.sequences = count_sequences(p_.u, p_.cu_seqlens);
     expect_contiguous_along(p_.cu_seqlens, 0);
-    p_.sequences = p_.cu_seqlens.shape[0] - 1;
   }
 
   SelectiveScan& p_;

@@ -34,7 +34,6 @@ struct Ssd : MatrixScan {
   float dt_max = std::numeric_limits<float>::infinity();
 
   DeviceId device() const { return x.device; }
-  int64_t group_heads() const { return groups > 0 ? heads / groups : 1; }
 
  protected:
   double state_updates() const { return static_cast<double>(x.elements()) * static_cast<double>(state_size); }
