@@ -1,10 +1,8 @@
 """Which shapes to time. cases.json maps operator, then device, then a case's name to its shape."""
 
-import dataclasses
 import fnmatch
 import json
 from importlib import resources
-from typing import Any
 
 from seqfuse.cli.bench import operators
 from seqfuse.cli.bench.operators import Case
@@ -16,10 +14,8 @@ __all__ = ["Case", "custom", "select"]
 def select(patterns: list[str], op: str | None, device: str, dtypes: list[str]) -> list[Case]:
     """The stored cases that match any pattern, or all of them, in each dtype."""
     stored = json.loads(resources.files("seqfuse.cli.bench").joinpath("cases.json").read_text())
-    if op is not None and op not in stored:
-        raise UsageError(f"--op: got {op!r}, expected one of {', '.join(stored)}")
     cases = [
-        Case(name, each_op, device, dtype, _defaults(each_op) | shape)
+        Case(name, each_op, device, dtype, {**operators.find(each_op).shape, **shape})
         for each_op, by_device in stored.items()
         if op in (None, each_op)
         for name, shape in by_device[device].items()
@@ -33,21 +29,13 @@ def select(patterns: list[str], op: str | None, device: str, dtypes: list[str]) 
 
 def custom(op: str, assignments: list[str], device: str, dtypes: list[str]) -> list[Case]:
     """The operator's default shape, changed by KEY=VALUE words, in each dtype."""
-    if op not in operators.names():
-        raise UsageError(f"--op: got {op!r}, expected one of {', '.join(operators.names())}")
-    shape = _defaults(op)
+    shape = dict(operators.find(op).shape)
     for assignment in assignments:
         key, _, text = assignment.partition("=")
         if key not in shape:
             raise UsageError(f"--shape: got {assignment!r}, expected KEY=VALUE with a key among {', '.join(shape)}")
         shape[key] = _parse(key, text, isinstance(shape[key], bool))
-    case = Case("custom", op, device, dtypes[0], shape)
-    return [dataclasses.replace(case, dtype=dtype) for dtype in dtypes]
-
-
-def _defaults(op: str) -> dict[str, Any]:
-    operator = operators.find(op)
-    return dict(operator.shape) if operator else {}
+    return [Case("custom", op, device, dtype, shape) for dtype in dtypes]
 
 
 def _parse(key: str, text: str, is_flag: bool) -> int | bool:

@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_flags(arguments: argparse.Namespace) -> None:
     """Refuses at once whatever would otherwise fail after minutes of timing."""
+    operators.expect_name("--op", arguments.op)
     if arguments.shape and arguments.cases:
         raise UsageError(f"--shape: got it with the case {arguments.cases[0]!r}, expected one or the other")
     if arguments.list and (arguments.json or arguments.plot):
@@ -57,7 +58,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 
 
 def _check_peers(peers: list[str] | None, chosen: list[cases.Case]) -> None:
-    known = {name for case in chosen if (operator := operators.find(case.op)) for name in operator.peers}
+    known = {name for case in chosen for name in operators.find(case.op).peers}
     for name in peers or ():
         if name not in known:
             raise UsageError(f"--peers: got {name!r}, expected any of {', '.join(sorted(known)) or 'none'}")

@@ -41,7 +41,7 @@ class Entry:
 @dataclasses.dataclass
 class Result:
     case: Case
-    bound: str | None
+    bound: str
     entries: list[Entry]  # seqfuse's is first
 
     @property
@@ -57,8 +57,6 @@ def measure(
     case: Case, ceilings: Ceilings, peers: list[str] | None, backward: bool, progress: Callable[[str], None]
 ) -> Result:
     operator = operators.find(case.op)
-    if operator is None:
-        return Result(case, None, [Entry(OURS, "unsupported", f"{case.op} is not built yet")])
     contest = _Contest(case, operator, ceilings, backward and not operator.step, progress)
     entries = [contest.enter(OURS, operator.ours)]
     if entries[0].status == "ok":

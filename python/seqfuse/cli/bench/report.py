@@ -65,7 +65,7 @@ class Table:
                     self._print(f"{op} {which}: {statistics.geometric_mean(ratios):.2f}x the fastest peer{spread}")
 
 
-def _row(which: str, entry: Entry, bound: str | None) -> str:
+def _row(which: str, entry: Entry, bound: str) -> str:
     timing = entry.passes[which]
     return _ROW.format(
         which if entry.by == OURS else "",

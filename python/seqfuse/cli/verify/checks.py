@@ -47,7 +47,6 @@ class Result:
 def verify(case: Case, ceilings: Ceilings, may_shrink: bool, progress: Callable[[str], None]) -> Result:
     """With `may_shrink`, the case is made smaller until its unfused form fits on the device."""
     operator = operators.find(case.op)
-    assert operator is not None
     result = Result(case, bound=operator.bound, checks={"run": Check("pass")})
     result.checks |= {name: Check("skipped", "seqfuse did not run") for name in ("error", "kernels", "speed")}
     try:

@@ -39,8 +39,7 @@ def run(arguments: argparse.Namespace, output: Output) -> int:
     check_gpu(arguments.device)
     if arguments.device not in (None, *OWN_DEVICES) and not devices.is_available(arguments.device):
         raise UsageError(f"--device: got {arguments.device}, but torch sees none; expected {devices.best_device()}")
-    if arguments.op not in (None, *operators.names()):
-        raise UsageError(f"OP: got {arguments.op!r}, expected one of {', '.join(operators.names())}")
+    operators.expect_name("OP", arguments.op)
     device = arguments.device or devices.best_device()
     dtype = arguments.dtype or ("float32" if device == "cpu" else "bfloat16")
     if arguments.shape:

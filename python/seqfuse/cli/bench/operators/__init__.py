@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import seqfuse
+from seqfuse.cli.errors import UsageError
 from seqfuse.cli.host import total_memory
 
 
@@ -54,9 +55,16 @@ def names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
 
 
-def find(op: str) -> Operator | None:
-    """None for an operator that is not built yet."""
-    return importlib.import_module(f"{__name__}.{op}").OPERATOR if op in names() else None
+def find(op: str) -> Operator:
+    """`op` is one of names()."""
+    operator: Operator = importlib.import_module(f"{__name__}.{op}").OPERATOR
+    return operator
+
+
+def expect_name(flag: str, op: str | None) -> None:
+    """None, for a flag that was left out, passes."""
+    if op not in (None, *names()):
+        raise UsageError(f"{flag}: got {op!r}, expected one of {', '.join(names())}")
 
 
 def import_peer(name: str) -> ModuleType:
