@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from helpers import run_with_gradients, widen
+from helpers import assert_same_bits, run_with_gradients, widen
 from matrix_scan_cases import BF16, BOUNDS, F32, TIGHTER
 from scan_cases import changed
 from seqfuse.nn import GatedDeltaNet, Mamba2
@@ -56,6 +56,14 @@ def results_of(layer, x, dout, *arguments, **keywords):
         return out[0] if isinstance(out, tuple) else out
 
     return run_with_gradients(call, {"x": x, **layer.state_dict()}, {"out": dout})
+
+
+def assert_output_may_change_in_place(layer, x):
+    """As by `out += residual`, or by dropout with inplace=True."""
+    leaves, dout = [x.requires_grad_(), *layer.parameters()], torch.randn_like(x)
+    actual, expected = (torch.autograd.grad(out, leaves, dout) for out in (layer(x).mul_(2), layer(x) * 2))
+    for each in zip(actual, expected, strict=True):
+        assert_same_bits(*each)
 
 
 def _size_of_a_sum_by_head(exact):

@@ -8,7 +8,16 @@ from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from helpers import assert_same_bits, randn
-from layer_cases import FEATURES, assert_agree, check_layer, delta_net, mamba_2, results_of, working_dtype
+from layer_cases import (
+    FEATURES,
+    assert_agree,
+    assert_output_may_change_in_place,
+    check_layer,
+    delta_net,
+    mamba_2,
+    results_of,
+    working_dtype,
+)
 from matrix_scan_cases import BF16, F16, F32
 from seqfuse.nn import GatedDeltaNet, Mamba2
 
@@ -196,6 +205,11 @@ def test_repeats_and_checkpointing_give_the_same_bits_and_copy_nothing(device, m
     for out in (layer(x), checkpoint(layer, x, use_reentrant=False)):
         for actual, expected in zip(torch.autograd.grad(out, leaves, dout), first, strict=True):
             assert_same_bits(actual, expected)
+
+
+@every_variant
+def test_the_output_may_be_changed_in_place(device, make, options):
+    assert_output_may_change_in_place(make(device, **options), tokens(device, 2, 9, BF16))
 
 
 def test_mamba2_recomputes_its_convolution_and_norm(device):

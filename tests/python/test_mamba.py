@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from helpers import assert_same_bits, assert_within_bound, randn, run_with_gradients, surrounded_by_nan, widen
-from layer_cases import results_of
+from layer_cases import assert_output_may_change_in_place, results_of
 from seqfuse.nn import LayerNorm, Mamba, MambaCache, RMSNorm
 from seqfuse.reference.mamba import mamba as reference
 
@@ -80,6 +80,11 @@ def test_autocast(device, recompute):
     assert (actual["out"].dtype, actual["dx"].dtype, actual["dout_proj.weight"].dtype) == (BF16, F32, F32)
     assert not any(call.copied for call in calls)
     assert_all_within_bound(actual, exact, plain)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_output_may_be_changed_in_place(device, bias):
+    assert_output_may_change_in_place(make_layer(device, bias=bias), randn(2, 9, FEATURES, device=device))
 
 
 def test_recomputation_keeps_three_activations_fewer(device):

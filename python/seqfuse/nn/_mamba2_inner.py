@@ -136,7 +136,9 @@ class _Mamba2Inner(Operator):
         y, final_state, checkpoints = ssd.ssd_forward(framework, inputs, _scan_options(options), keep, training)
         del convolved, inputs
         out = _project_out(finish(y, z, mlp, weights.norm, options), weights)
-        return (out, final_state, y, checkpoints) if training else (out, final_state)
+        if not training:
+            return out, final_state
+        return out.detach(), final_state, y, checkpoints  # autograd lets nobody write to a view that a node returns
 
     @staticmethod
     def backward(framework: Framework, saved: Arrays, gradients: Arrays, call: tuple[Options, bool], _: Any) -> Arrays:

@@ -147,7 +147,8 @@ class _MambaInner(Operator):
         inputs = _scan_inputs(u, z, _select(projected, weights.A, selection, options), weights)
         scan_options = (options.delta_softplus, False)
         y, _, checkpoints = selective_scan_forward(framework, inputs, scan_options, with_checkpoints=True)
-        return _project_out(y, weights), projected, checkpoints
+        out = _project_out(y, weights).detach()  # autograd lets nobody write to a view that a node returns
+        return out, projected, checkpoints
 
     @staticmethod
     def backward(framework: Framework, saved: Arrays, gradients: Arrays, options: Options, wanted: Any) -> Arrays:
