@@ -2,12 +2,13 @@
 
 import itertools
 
+import numpy
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import seqfuse
-from helpers import assert_same_bits, randn
+from helpers import assert_same_bits, assert_same_results, randn
 from layer_cases import (
     FEATURES,
     assert_agree,
@@ -247,6 +248,17 @@ def test_mamba2_has_the_originals_state_dict():
         "norm.weight": (128,),
         "out_proj.weight": (64, 128),
     }
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [(delta_net, {"num_heads": 2, "head_dim": 16, "conv_size": 3}), (mamba_2, {"headdim": 8, "ngroups": 3})],
+)
+def test_sizes_may_be_numpys_integers(make, sizes):
+    plain, layer = make("cpu", **sizes), make("cpu", **{name: numpy.int64(size) for name, size in sizes.items()})
+    layer.load_state_dict(plain.state_dict())
+    x = tokens("cpu", 2, 9, BF16)
+    assert_same_results(results_of(layer, x, x), results_of(plain, x, x))
 
 
 def test_initial_values():

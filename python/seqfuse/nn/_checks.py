@@ -1,5 +1,7 @@
 """The layers' checks of their arguments."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -9,10 +11,10 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def expect_size(name: str, value: int, least: int = 1, most: int | None = None) -> int:
-    if not isinstance(value, int) or value < least or (most is not None and value > most):
+    if not isinstance(value, (int, Integral)) or value < least or (most is not None and value > most):
         allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name}: got {value!r}, expected an integer {allowed}")
-    return value
+    return int(value)
 
 
 def expect_tokens(name: str, tokens: Tensor, axes: tuple[str, ...], features: str, count: int) -> None:

@@ -57,7 +57,7 @@ class GatedDeltaNetBase(nn.Module):
         super().__init__()
         self.hidden_size = expect_size("hidden_size", hidden_size)
         self.num_heads = expect_size("num_heads", num_heads)
-        self.num_v_heads = num_heads if num_v_heads is None else expect_size("num_v_heads", num_v_heads)
+        self.num_v_heads = self.num_heads if num_v_heads is None else expect_size("num_v_heads", num_v_heads)
         if self.num_v_heads % num_heads:
             raise ValueError(f"num_v_heads: got {num_v_heads}, expected a multiple of num_heads={num_heads}")
         self.head_dim = self.head_k_dim = expect_size("head_dim", head_dim, most=256)
@@ -65,7 +65,7 @@ class GatedDeltaNetBase(nn.Module):
         self.head_v_dim = expect_size("expand_v * head_dim", round(expand_v * head_dim), most=512)
         if not math.isclose(self.head_v_dim, expand_v * head_dim, rel_tol=1e-5):
             raise ValueError(f"expand_v: got {expand_v}, expected one whose product with head_dim={head_dim} is whole")
-        self.key_dim, self.value_dim = num_heads * head_dim, self.num_v_heads * self.head_v_dim
+        self.key_dim, self.value_dim = self.num_heads * self.head_dim, self.num_v_heads * self.head_v_dim
         self.use_gate, self.use_short_conv, self.allow_neg_eigval = use_gate, use_short_conv, allow_neg_eigval
         self.conv_size = expect_size("conv_size", conv_size, least=2, most=8) if use_short_conv else conv_size
         self.conv_bias = conv_bias

@@ -58,7 +58,7 @@ class Mamba2Base(StateSpaceLayer):
         self.headdim = expect_size("headdim", headdim, most=512)
         if self.d_ssm % headdim:
             raise ValueError(f"headdim: got {headdim}, expected a divisor of d_ssm={self.d_ssm}")
-        self.nheads = self.d_ssm // headdim
+        self.nheads = self.d_ssm // self.headdim
         self.ngroups = expect_size("ngroups", ngroups)
         if self.nheads % ngroups:
             raise ValueError(f"ngroups: got {ngroups}, expected a divisor of the {self.nheads} heads")
@@ -69,7 +69,7 @@ class Mamba2Base(StateSpaceLayer):
         self.conv_init, self.A_init_range, self._dt_init = conv_init, A_init_range, (dt_min, dt_max, dt_init_floor)
         self.D_has_hdim, self.rmsnorm, self.norm_before_gate = D_has_hdim, rmsnorm, norm_before_gate
         self.dt_limit, self.recompute = dt_limit, recompute
-        self._sizes = Sizes(self.d_inner - self.d_ssm, self.nheads, headdim, ngroups, d_state)
+        self._sizes = Sizes(self.d_inner - self.d_ssm, self.nheads, self.headdim, self.ngroups, self.d_state)
 
         self.in_proj = nn.Linear(d_model, sum(self._sizes.parts()), bias, device, dtype)
         self.conv1d = sequences.convolution(self._sizes.conv_channels(), d_conv, conv_bias, device, dtype)
@@ -80,7 +80,7 @@ class Mamba2Base(StateSpaceLayer):
             self.norm = RMSNorm(
                 self.d_ssm,
                 eps=norm_eps,
-                group_size=self.d_ssm // ngroups,
+                group_size=self.d_ssm // self.ngroups,
                 gate_first=not norm_before_gate,
                 device=device,
                 dtype=dtype,
