@@ -94,6 +94,12 @@ def test_mamba2_carries_its_state_through_four_pieces(device):
     assert_agree(torch.cat([layer(piece, cache) for piece in x.split(64, dim=1)], 1), layer(x))
 
 
+@torch.no_grad()
+def test_mamba2_steps_with_a_dt_limit_of_none():
+    layer, x = mamba_2("cpu", F32, dt_limit=None), tokens("cpu", 2, 1)
+    assert_agree(layer.step(x[:, 0], layer.new_cache(2)), layer(x)[:, 0])
+
+
 @both_layers
 def test_gradients_stop_at_a_cache_that_has_moved_on(device, make):
     layer, x = make(device, working_dtype(device)), tokens(device, 2, 30).requires_grad_()

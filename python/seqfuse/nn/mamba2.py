@@ -41,7 +41,7 @@ class Mamba2Base(StateSpaceLayer):
         dt_min: float = 0.001,
         dt_max: float = 0.1,
         dt_init_floor: float = 1e-4,
-        dt_limit: tuple[float, float] = NO_LIMIT,
+        dt_limit: tuple[float, float] | None = NO_LIMIT,
         bias: bool = False,
         conv_bias: bool = True,
         recompute: bool = True,
@@ -68,7 +68,7 @@ class Mamba2Base(StateSpaceLayer):
         options_for(True, dt_limit)  # checks it, as a step would not
         self.conv_init, self.A_init_range, self._dt_init = conv_init, A_init_range, (dt_min, dt_max, dt_init_floor)
         self.D_has_hdim, self.rmsnorm, self.norm_before_gate = D_has_hdim, rmsnorm, norm_before_gate
-        self.dt_limit, self.recompute = dt_limit, recompute
+        self.dt_limit, self.recompute = NO_LIMIT if dt_limit is None else dt_limit, recompute
         self._sizes = Sizes(self.d_inner - self.d_ssm, self.nheads, self.headdim, self.ngroups, self.d_state)
 
         self.in_proj = nn.Linear(d_model, sum(self._sizes.parts()), bias, device, dtype)
