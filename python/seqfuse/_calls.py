@@ -117,13 +117,17 @@ def _enter_mark(call: Call, fields: dict[str, Any]) -> Any:
 @contextlib.contextmanager
 def _collecting(table: dict[int, list[Call]], key: int, calls: list[Call]) -> Iterator[list[Call]]:
     with _lock:
+        outer = table.get(key)  # the same thread's explain, if this is inside one
         table[key] = calls
         _native.set_observer(_observe)
     try:
         yield calls
     finally:
         with _lock:
-            del table[key]
+            if outer is None:
+                del table[key]
+            else:
+                table[key] = outer
             if not (_recordings or _dry_runs):
                 _native.set_observer(None)
 

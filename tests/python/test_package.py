@@ -54,6 +54,19 @@ class TestRecords:
         seqfuse.attention(*inputs)
         assert (len(outer), len(inner)) == (2, 1)
 
+    def test_explanations_nest_and_end(self):
+        x, inner = torch.ones(2, 8), []
+
+        def op(x):
+            inner.extend(seqfuse.explain("rms_norm", x).calls)
+            seqfuse.causal_conv1d(x[None], x)
+
+        with seqfuse.record_calls() as calls:
+            outer = seqfuse.explain(op, x).calls
+            seqfuse.layer_norm(x)
+        ops = [[call.op for call in each] for each in (inner, outer, calls)]
+        assert ops == [["norm_forward"], ["causal_conv1d_forward"], ["norm_forward"]]
+
 
 def unreadable(tensor):
     """A tensor of the same shape that kernels must copy. The CPU's read any strides, but no odd address."""
