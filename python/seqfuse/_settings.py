@@ -13,7 +13,8 @@ def cpu_isas() -> list[str]:
 
 def get_setting(name: str) -> str:
     """A setting's current value."""
-    return _forms.get_setting() if name == "forms" else _native.get_setting(name)
+    with _listing_forms():
+        return _forms.get_setting() if name == "forms" else _native.get_setting(name)
 
 
 def set_setting(name: str, value: str) -> None:
@@ -22,8 +23,20 @@ def set_setting(name: str, value: str) -> None:
         raise TypeError(f"{name}: got {value!r}, expected a string")
     if name == "forms":
         _forms.set_setting(value)
-    else:
+        return
+    with _listing_forms():
         _native.set_setting(name, value)
+
+
+@contextlib.contextmanager
+def _listing_forms() -> Iterator[None]:
+    """The library's error for an unknown name ends with its own names, which lack the one that only Python has."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith("name: "):
+            raise ValueError(f"{error}, forms") from None
+        raise
 
 
 @contextlib.contextmanager

@@ -107,8 +107,9 @@ class TestSettings:
         assert seqfuse.get_setting("cpu_isa") == before
 
     def test_bad_names_and_values(self):
-        with pytest.raises(ValueError, match='^name: got "speed", expected one of .*cpu_isa'):
-            seqfuse.get_setting("speed")
+        for call in (seqfuse.get_setting, lambda name: seqfuse.set_setting(name, "1")):
+            with pytest.raises(ValueError, match='^name: got "speed", expected one of .*cpu_isa.*, forms$'):
+                call("speed")
         with pytest.raises(TypeError, match="^trace: got True, expected a string"):
             seqfuse.set_setting("trace", True)
 
