@@ -158,6 +158,14 @@ def test_an_array_api_library():
     assert_matches_torch(arrays, tensors, type(arrays[0]))
 
 
+def test_a_float32_sum_of_an_array_api_library():
+    xp = pytest.importorskip("array_api_strict")
+    x = torch.randn(3, 8)
+    results = seqfuse.rms_norm(xp.asarray(x.numpy()), return_sum=True, float32_sum=True)
+    for actual, expected in zip(results, (seqfuse.rms_norm(x), x), strict=True):
+        assert_same_bits(torch.from_dlpack(actual), expected)
+
+
 class TestJax:
     @pytest.fixture
     def jax(self):

@@ -82,7 +82,7 @@ def _norm(inputs: Inputs, options: Options, return_sum: bool, float32_sum: bool)
     framework = framework_of(x, "x")
     residual_dtype = None
     if residual is None:
-        with_sum = return_sum and float32_sum and x.itemsize < 4
+        with_sum = return_sum and float32_sum and getattr(x, "itemsize", 0) < 4  # the array API has no itemsize
     else:
         framework.check(residual, "residual")
         with_sum, residual_dtype = return_sum, residual.dtype
