@@ -121,6 +121,15 @@ def test_an_operator_that_raises_fails(capsys, monkeypatch):
     assert failures(result) == {"run": "ZeroDivisionError: division by zero"}
 
 
+def test_a_build_without_the_kernels_fails_and_the_shape_is_not_blamed(capsys, monkeypatch):
+    def refuse(ours, reference):
+        raise NotImplementedError("this build of seqfuse lacks the GPU kernels of attention")
+
+    replace_ours(monkeypatch, refuse)
+    result, _ = verify(capsys, *SMALL, "--device", "cpu", status=1)
+    assert "lacks the GPU kernels" in failures(result)["run"]
+
+
 @pytest.mark.parametrize(
     ("ratio", "flops", "busy", "call", "status", "words"),
     [
@@ -192,6 +201,8 @@ def test_an_operator_after_json_is_no_file(capsys, monkeypatch, tmp_path):
         ("softmax", "OP"),
         ("norm --shape seq=4", "--shape"),
         ("--shape seq=8 heads=3 kv_heads=2", "--shape"),
+        ("--shape seq=8 dim=1000", "--shape"),
+        ("selective_state_update --shape channels=8 heads=3", "--shape"),
         ("--html no/such/folder/page.html", "--html"),
         ("--html same --json same", "--html"),
     ],

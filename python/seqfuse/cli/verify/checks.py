@@ -1,6 +1,7 @@
 """Verifies one case: takes the measurements and judges them. Public fields are JSON."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
@@ -51,16 +52,20 @@ def verify(case: Case, ceilings: Ceilings, may_shrink: bool, progress: Callable[
     result.checks |= {name: Check("skipped", "seqfuse did not run") for name in ("error", "kernels", "speed")}
     try:
         _Verifier(result, operator, ceilings, lambda step: progress(f"{case.op}: {step}")).run(may_shrink)
-    except (ValueError, MemoryError, torch.cuda.OutOfMemoryError) as error:
-        if not may_shrink:
-            raise UsageError(f"--shape: {case.op} cannot take it: {first_line(error)}") from None
-        result.checks["run"] = Check("fail", f"{type(error).__name__}: {first_line(error)}")
     except Exception as error:  # one operator's failure is a result, and the others still run
+        if not may_shrink and _is_the_shapes_fault(error):
+            raise UsageError(f"--shape: {case.op} cannot take it: {first_line(error)}") from None
         result.checks["run"] = Check("fail", f"{type(error).__name__}: {first_line(error)}")
     result.passed = all(check.status != "fail" for check in result.checks.values())
     if case.device == "cuda":
         torch.cuda.empty_cache()
     return result
+
+
+def _is_the_shapes_fault(error: Exception) -> bool:
+    if isinstance(error, NotImplementedError):  # one that names no argument is about the build or the device
+        return re.match(r"\w+: got ", str(error)) is not None
+    return isinstance(error, (ValueError, MemoryError, torch.cuda.OutOfMemoryError))
 
 
 @dataclasses.dataclass

@@ -15,7 +15,7 @@ def _inputs(case: Case) -> tuple[Tensor, ...]:
     """With `heads`, the Mamba-2 form: the channels are split among them, and each shares delta, A, D and the bias."""
     batch, size, heads = case["batch"], case["state"], case["heads"]
     if heads and case["channels"] % heads:
-        raise NotImplementedError(f"{heads} heads do not divide {case['channels']} channels")
+        raise NotImplementedError(f"heads: got {heads}, expected a divisor of the {case['channels']} channels")
     channels = (heads, case["channels"] // heads) if heads else (case["channels"],)
     distinct = (heads, 1) if heads else channels
     state = case.randn(batch, *channels, size, dtype=torch.float32)
