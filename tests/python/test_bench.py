@@ -69,9 +69,14 @@ def test_files_and_a_choice_of_peers(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a file that cannot be written")
-def test_results_that_cannot_be_written_are_one_line_of_error(capsys):
-    assert main(["bench", *TINY, "--device", "cpu", "--forward-only", "--peers", "--json", "/dev/full"]) == 2
-    assert capsys.readouterr().err.endswith("--json: got /dev/full, which cannot be written: No space left on device\n")
+@pytest.mark.parametrize(("flag", "name"), [("--json", "r.json"), ("--plot", "r.svg")])
+def test_results_that_cannot_be_written_are_one_line_of_error(capsys, tmp_path, flag, name):
+    if flag == "--plot":
+        pytest.importorskip("matplotlib")
+    full = tmp_path / name
+    full.symlink_to("/dev/full")
+    assert main(["bench", *TINY, "--device", "cpu", "--forward-only", "--peers", flag, str(full)]) == 2
+    assert capsys.readouterr().err.endswith(f"{flag}: got {full}, which cannot be written: No space left on device\n")
 
 
 @pytest.mark.parametrize("options", ["window=5", "bias=true", "mask_block=8", "bias=true window=5 causal=true"])

@@ -1,12 +1,14 @@
 """What the commands share: their output flags, progress, colour and the top of their JSON."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,14 @@ def check_target(flag: str, name: str | Path | None) -> None:
         os.path.isdir(name or ".") or not os.path.isdir(os.path.dirname(name or "") or ".")
     ):
         raise UsageError(f"{flag}: got {name}, expected a file in a folder that exists")
+
+
+@contextlib.contextmanager
+def writing(flag: str, name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{flag}: got {name}, which cannot be written: {error.strerror}") from None
 
 
 class Output:
@@ -79,10 +89,8 @@ class Output:
         if target == "-":
             sys.stdout.write(text)
             return
-        try:
+        with writing(f"--{flag}", target):
             Path(target).write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"--{flag}: got {target}, which cannot be written: {error.strerror}") from None
 
 
 def _public_fields(record: Any) -> dict[str, Any]:

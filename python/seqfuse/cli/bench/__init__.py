@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seqfuse.cli.errors import require_installed, require_torch
+from seqfuse.cli.output import add_flags
 
 _EXAMPLES = """examples:
   seqfuse bench attn-small-d64
@@ -32,7 +33,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--threads", type=int, metavar="N", help="CPU threads, for seqfuse and its peers alike")
     add("--peers", nargs="*", metavar="NAME", help="only these peers; with no name, none")
     add("--forward-only", action="store_true", help="skip the backward passes")
-    add("--json", nargs="?", const="-", metavar="FILE", help="write the results as JSON; with no FILE, to stdout")
+    add_flags(parser, html=False)
     add("--plot", type=Path, metavar="FILE", help="draw the results to a .png, .svg or .pdf file")
 
 

@@ -7,7 +7,7 @@ from seqfuse.cli.bench.measure import Result, measure
 from seqfuse.cli.bench.timing import Ceilings
 from seqfuse.cli.errors import UsageError
 from seqfuse.cli.machine import check_gpu, default_device, describe_machine, hardware, use_threads
-from seqfuse.cli.output import Output, check_target
+from seqfuse.cli.output import Output, check_target, writing
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot is not None:
         from seqfuse.cli.bench.plot import plot
 
-        plot(results, hardware(machine), arguments.plot)
+        with writing("--plot", arguments.plot):
+            plot(results, hardware(machine), arguments.plot)
     return 1 if any(result.failed for result in results) else 0
 
 
