@@ -81,11 +81,10 @@ class Profile:
     def lanes(self) -> Iterator[Lane]:
         return iter(self._lanes.values())
 
-    def label(self, name: str, inputs: Inputs, on_device: bool, kind: str | None = None) -> Label:
-        """`kind` is what to recognise the event by, if not its name."""
+    def label(self, name: str, inputs: Inputs, on_device: bool) -> Label:
         key = name[:_MAX_NAME], inputs, on_device
         if key not in self._labels:
-            role = role_of(key[0] if kind is None else kind, on_device)
+            role = role_of(key[0], on_device)
             if len(self._labels) >= _MAX_LABELS:
                 self.note(f"Past {_MAX_LABELS:,} distinct names and shapes, events kept only their kind.")
                 key = f"({role})", Inputs(), on_device
