@@ -77,10 +77,10 @@ def test_other_devices_take_the_forms_unasked(monkeypatch, device, hip, name):
         __torch_function__ = torch._C._disabled_torch_function_impl
 
     Elsewhere.device = type("Device", (), {"type": device, "__str__": lambda _: device})()
-    x = randn(3, 8)
+    x, empty = randn(3, 8), FRAMEWORK.empty
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(dispatch, "_without_autocast", lambda _: torch.no_grad())  # this torch knows no "npu"
-    monkeypatch.setattr(FRAMEWORK, "empty", lambda like, _: torch.empty_like(x).as_subclass(type(like)))
+    monkeypatch.setattr(FRAMEWORK, "empty", lambda like, *rest: empty(x, *rest).as_subclass(type(like)))
     monkeypatch.setattr(_calls, "_warned", set())
     try:
         if hip:
