@@ -28,8 +28,10 @@ struct SharedOperand<T, matrix_scan::StoredInShared, kOuter, kDepth, kTransposed
     return uint64_t{kOuterBytes / 16} << 32 | low;
   }
 
+  template <bool kRight = false>
   __device__ __forceinline__ void load_block(uint32_t (&pairs)[4], int outer, int step) const {
-    const uint32_t own = threadIdx.x / 8 % 2 * kOuterBytes + threadIdx.x / 16 % 2 * kDepthBytes + threadIdx.x % 8 * 16;
+    const uint32_t own = threadIdx.x / (kRight ? 16 : 8) % 2 * kOuterBytes +
+                         threadIdx.x / (kRight ? 8 : 16) % 2 * kDepthBytes + threadIdx.x % 8 * 16;
     ptx::load_matrices<kTransposed>(pairs, address + own + outer / 8 * kOuterBytes + 2 * step * kDepthBytes);
   }
 };
@@ -39,12 +41,13 @@ template <HalfWidth T, int kOuter, int kDepth, bool kTransposed>
 struct SharedOperand<T, matrix_scan::StoredInGlobal, kOuter, kDepth, kTransposed> {
   const matrix_scan::StoredTile* tile;
 
+  template <bool kRight = false>
   __device__ __forceinline__ void load_block(uint32_t (&pairs)[4], int outer, int step) const {
     const uint32_t* own = tile->pairs[0][0] + ptx::lane();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int across = outer / 8 + i % 2;
-      const int along = 2 * step + i / 2;
+      const int across = outer / 8 + (kRight ? i / 2 : i % 2);
+      const int along = 2 * step + (kRight ? i % 2 : i / 2);
       pairs[i] = kTransposed ? ptx::transpose(own[256 * across + 32 * along]) : own[256 * along + 32 * across];
     }
   }

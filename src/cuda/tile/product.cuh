@@ -47,9 +47,9 @@ __device__ __forceinline__ void product(Accumulator<kColumns>& result, Left& a,
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
         uint32_t right[4];
-        b.load_block(right, column, step);
-        ptx::mma<T>(result.values + column / 2, left, right[0], right[2]);
-        ptx::mma<T>(result.values + column / 2 + 4, left, right[1], right[3]);
+        b.template load_block<true>(right, column, step);
+        ptx::mma<T>(result.values + column / 2, left, right[0], right[1]);
+        ptx::mma<T>(result.values + column / 2 + 4, left, right[2], right[3]);
       }
     }
   }

@@ -29,11 +29,13 @@ struct SharedOperand {
     return copy;
   }
 
-  // A warp reads 16 x 16 elements, in the order of a RegisterOperand's step.
+  // A warp reads 16 x 16 elements, in the order of a RegisterOperand's step. With kRight its middle two trade
+  // places: mma.sync wants the halves of a right operand's depth in neighbouring registers.
+  template <bool kRight = false>
   __device__ __forceinline__ void load_block(uint32_t (&pairs)[4], int outer, int step) const {
     const uint32_t line = threadIdx.x % 8;
-    const uint32_t across = outer + threadIdx.x / 8 % 2 * 8;
-    const uint32_t along = step * kMmaDepth + threadIdx.x / 16 % 2 * 8;
+    const uint32_t across = outer + threadIdx.x / (kRight ? 16 : 8) % 2 * 8;
+    const uint32_t along = step * kMmaDepth + threadIdx.x / (kRight ? 8 : 16) % 2 * 8;
     const uint32_t row = (kTransposed ? along : across) + line;
     const uint32_t swizzled = Layout::plain_offset(0, kTransposed ? across : along) ^ (line * 16);
     ptx::load_matrices<kTransposed>(pairs, address + row * kPanelRowBytes + swizzled);
