@@ -23,7 +23,7 @@ Call call_of(int64_t batch, int64_t length, int32_t heads, int32_t key_size, boo
 void expect_fits(const ChunkPlan& plan, const Device& device) {
   EXPECT_THAT(plan.kernel, EndsWith(device.arch == 90 ? "_sm90" : "_portable"));
   for (const Step& step : plan.steps) {
-    EXPECT_GE(step.stages, 1) << step.kernel;
+    EXPECT_GE(step.sweep.stages, 1) << step.kernel;
     EXPECT_LE(step.shape.shared_bytes, device.shared_bytes) << step.kernel;
   }
 }
@@ -41,17 +41,39 @@ TEST(MatrixScanCudaPlan, EveryKernelFitsItsDevice) {
 }
 
 TEST(MatrixScanCudaPlan, TimeIsSplitOnlyForFewLongSequences) {
-  const auto segments = [](const Call& call) { return plan_forward(call, kH100).call.params.segments; };
+  const auto segments = [](const Call& call) { return plan_forward(call, kH100).call.params.split.segments; };
   EXPECT_EQ(segments(call_of(1, 32768, 8, 128)), 8);
   EXPECT_EQ(segments(call_of(1, 2048, 1, 128)), 4);
-  EXPECT_EQ(segments(call_of(1, 1024, 1, 128)), 1);
+  EXPECT_EQ(segments(call_of(1, 256, 1, 128)), 1);
   EXPECT_EQ(segments(call_of(4, 4096, 16, 128)), 1);
   EXPECT_EQ(segments(call_of(1, 32768, 8, 256)), 1);
 }
 
+TEST(MatrixScanCudaPlan, ABackwardPassNeedsMoreSegmentsToGain) {
+  const auto segments = [](const Call& call) { return plan_backward(call, kH100).call.params.split.segments; };
+  EXPECT_EQ(segments(call_of(1, 32768, 8, 128)), 8);
+  EXPECT_EQ(segments(call_of(1, 32768, 20, 128)), 1);
+}
+
+TEST(MatrixScanCudaPlan, OnHalfAGpuASecondSegmentCatchesUp) {
+  const Call call = call_of(1, 32768, 32, 128);
+  const Split split = plan_forward(call, kH100).call.params.split;
+  EXPECT_EQ(split.segments, 2);
+  EXPECT_FALSE(split.links());
+  EXPECT_EQ(plan_backward(call, kH100).call.params.split.segments, 1);
+  EXPECT_EQ(plan_forward(call, kConsumer).call.params.split.segments, 1);
+}
+
+TEST(MatrixScanCudaPlan, SlicesOfALargeBatchShareAWorkspace) {
+  const auto plan = [](int64_t batch) { return plan_backward(call_of(batch, 4096, 32, 128), kH100); };
+  EXPECT_EQ(plan(2).slices, 1);
+  EXPECT_EQ(plan(16).slices, 8);
+  EXPECT_LT(plan(16).workspace_bytes, plan(2).workspace_bytes / 100 * 101);
+}
+
 TEST(MatrixScanCudaPlan, HopperSweepsLoadAhead) {
   for (const int32_t key_size : {64, 128, 256}) {
-    EXPECT_GE(plan_forward(call_of(4, 4096, 16, key_size), kH100).steps.back().stages, 2) << key_size;
+    EXPECT_GE(plan_forward(call_of(4, 4096, 16, key_size), kH100).steps.back().sweep.stages, 2) << key_size;
   }
 }
 

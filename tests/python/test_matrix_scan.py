@@ -126,13 +126,30 @@ def test_long_sequences_with_few_heads(device, scan, lengths):
 @pytest.mark.parametrize(
     "shape",
     [
+        {"length": 600, "sizes": (128, 72)},
+        {"length": 1600, "lengths": [900, 1, 0], "sizes": (40, 24)},
+        {"length": 2300, "sizes": (120, 72)},
+        {"length": 8400, "lengths": [100, 0, 1900, 5], "sizes": (24, 8), "dtype": F16},
+    ],
+    ids=["catching_up", "catching_up_packed", "linked", "linked_packed"],
+)
+def test_each_way_that_a_gpu_splits_time(scan, shape):
+    """SSD's backward pass splits it only without a gate. The plan goes by the mean length, spare tokens included."""
+    scan.check(slow_to_forget(scan.inputs("cuda", batch=1, heads=2, groups=1, without=("z",), **shape)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [
         {"batch": 1, "length": 32768 + 70, "heads": 8, "groups": 2, "sizes": (128, 128)},
         {"batch": 1, "length": 8192, "heads": 32, "groups": 16, "sizes": (128, 128)},
         {"batch": 4, "length": 4096, "heads": 16, "groups": 16, "sizes": (128, 128)},
         {"batch": 4, "length": 4096, "heads": 64, "groups": 1, "sizes": (128, 64)},
+        {"batch": 8, "length": 4096, "heads": 16, "groups": 16, "sizes": (128, 128)},
         {"batch": 1, "length": 4096, "heads": 6, "groups": 6, "sizes": (256, 512)},
     ],
-    ids=["few_heads", "long", "train", "one_group", "wide"],
+    ids=["few_heads", "long", "train", "one_group", "sliced", "wide"],
 )
 def test_split_equals_whole_at_model_sizes(scan, shape):
     inputs = slow_to_forget(scan.inputs("cuda", **shape))
@@ -309,9 +326,30 @@ def test_cpu_bits_do_not_depend_on_the_thread_count(scan):
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-def test_split_time_under_a_sanitizer(scan):
-    inputs = scan.inputs("cuda", batch=1, length=2100, heads=1, groups=1, sizes=(128, 128))
-    assert all(value.isfinite().all() for value in scan.run(inputs, scan.upstream(inputs)).values())
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"sizes": (40, 40), "length": 330},
+        {"sizes": (128, 72), "length": 290, "lengths": [270, 11]},
+        {"sizes": (192, 64), "length": 160, "lengths": [150, 0, 5]},
+        {"sizes": (72, 16), "length": 530, "heads": 1},
+        {"sizes": (56, 16), "length": 2000, "heads": 1, "without": ("z",)},
+    ],
+    ids=["64_keys", "128_keys", "256_keys", "catching_up", "linked"],
+)
+def test_paths_agree_when_every_stage_is_used_again(scan, shape):
+    """For the sanitizers, so it needs no reference. The delta rule's chunks are rounded in each of the three ways."""
+    inputs = scan.inputs("cuda", **{"batch": 1, "heads": 2, "groups": 1} | shape)
+    if "k" in inputs:
+        inputs["k"][:, 64:128] = inputs["k"][:, :1]
+        inputs["beta"][:, 64:128, -1] = 9
+        inputs["g"] = torch.full_like(inputs["g"], -0.002, dtype=F32)
+        inputs["beta"][:, 128:] -= 3
+        inputs |= {"A_log": None, "dt_bias": None, "beta_activation": "double_sigmoid"}
+    upstream = scan.upstream(inputs)
+    with seqfuse.override_settings(cuda_path="portable"):
+        portable = scan.run(inputs, upstream)
+    assert_accurate(scan.run(inputs, upstream), portable, slack=2)
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 
 namespace sf::cuda::matrix_scan {
 
-// mma.sync needs registers for both operands. That costs up to 60 bytes, and some hundreds with 256 keys.
+// mma.sync needs registers for both operands. With 256 keys that costs up to some hundreds of bytes.
 // MAY_SPILL _portable
 SF_CHUNK_KERNELS(SF_FORWARD_KERNELS_OF, portable)
 

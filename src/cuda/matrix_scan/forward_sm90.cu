@@ -3,8 +3,6 @@
 
 namespace sf::cuda::matrix_scan {
 
-// A state of 256 keys fills half the registers, and two of the loop's numbers do not fit.
-// MAY_SPILL _k256_
 SF_CHUNK_KERNELS(SF_FORWARD_KERNELS_OF, sm90)
 
 }  // namespace sf::cuda::matrix_scan

@@ -15,12 +15,11 @@ struct ForwardSweep {
   using Stage = typename Buffers::Stage;
   using Item = typename Buffers::Item;
   static constexpr bool kSerial = State<kPanels>::kSerial;
-  static constexpr int kSegmentFloats = kPanels * kChunk * kChunk;
-  static constexpr int kMapTiles = kPanels * kPanels;
+  static constexpr bool kCatchesUp = can_catch_up(kPanels, kHopperPath);
 
   // Turns S^T K^T, which is complete but for kPending later products, into N^T, which is then under way.
-  template <bool kSplit, int kPending>
-  static __device__ __forceinline__ void start_writes(Sums& writes, const Item& item) {
+  template <int kPending>
+  static __device__ __forceinline__ void start_writes(Sums& writes, const Item& item, auto split) {
     if constexpr (kSerial) finish<0>(writes);
     const ColumnNumbers key_in(item.stage.scalars.key_in);
     Rounded<T> pairs;
@@ -29,7 +28,7 @@ struct ForwardSweep {
     Sums values;
     pairs.unpack(values);
     writes.for_each(values, [&](float& sum, float value, int, int column) { sum = fmaf(-key_in[column], sum, value); });
-    item.template start_solving<false, kSplit>(writes);
+    item.template start_solving<false>(writes, split);
   }
 
   template <class Step>
@@ -45,36 +44,37 @@ struct ForwardSweep {
     const Stage& stage = item.stage;
     Sums writes;
     if constexpr (kSolves) {
-      solve(state, item, [&]<bool kSplit>(std::bool_constant<kSplit>) SF_INLINE {
+      solve(state, item, [&](auto split) SF_INLINE {
         state.start_reading(writes, stage.k, keep_state);
         state.scale(stage.scalars.decay);
-        start_writes<kSplit, 0>(writes, item);
+        start_writes<0>(writes, item, split);
         if constexpr (kSerial) {
           finish<0>(writes);
-          keep_writes(writes, kSplit);
+          keep_writes(writes, split);
         }
         const ColumnNumbers key_out(stage.scalars.key_out);
         finish<0>(writes);
-        state.start_adding(Parts<T, kSplit>(key_out.times(writes)), stage.k);
-        if constexpr (!kSerial) keep_writes(writes, kSplit);
+        state.start_adding(key_out.times(writes), stage.k, split);
+        if constexpr (!kSerial) keep_writes(writes, split);
         finish<0>(state);
       });
     } else {
-      // SSD's dA and ddt_bias are sums over all tokens, which can cancel to a small part of their terms.
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) keep_state(rounded<T>(state.panels[panel]), panel);
       state.scale(stage.scalars.decay);
       Rounded<T> values;
       values.load(stage.values.columns());
       values.unpack(writes);
-      state.start_adding(Parts<T, true>(ColumnNumbers(stage.scalars.key_out).times(writes)), stage.k);
+      // SSD's dA and ddt_bias are sums over all tokens, which can cancel to a small part of their terms.
+      state.start_adding(Parts<T, kBackward>(ColumnNumbers(stage.scalars.key_out).times(writes)), stage.k);
       finish<0>(state);
     }
   }
 
-  template <bool kSplit>
-  static __device__ __forceinline__ void delta_outputs(State<kPanels>& state, const Item& item, const Buffers& ring) {
-    using Left = Parts<T, kSplit>;
+  template <class Flag>
+  static __device__ __forceinline__ void delta_outputs(State<kPanels>& state, const Item& item, const Buffers& ring,
+                                                       Flag split) {
+    using Left = Parts<T, std::same_as<Flag, std::true_type>>;
     const Stage& stage = item.stage;
     Sums writes;
     Sums output;
@@ -87,7 +87,7 @@ struct ForwardSweep {
       state.start_reading(output, stage.q);
     }
     state.scale(stage.scalars.decay);
-    start_writes<kSplit, kPanels>(writes, item);
+    start_writes<kPanels>(writes, item, split);
     ring.wait_for_scores();
     if constexpr (kSerial) finish<0>(output, writes);
     const ColumnNumbers query_in(stage.query_in);
@@ -97,14 +97,15 @@ struct ForwardSweep {
     if constexpr (kSerial) {
       Rounded<T> high = rounded<T>(writes);
       start_adding_product(output, high, item.scores[0].rows());
-      if constexpr (kSplit) {
+      if (split) {
         start_adding_product(output, high, item.scores[1].rows());
         finish<0>(output, writes);
         start_adding_product(output, rounded<T>(residual<T>(writes)), item.scores[0].rows());
+        finish<0>(output);
       }
       finish<0>(output);
       item.hand_over(output);
-      state.start_adding(Left(ColumnNumbers(stage.scalars.key_out).times(writes)), stage.k);
+      state.start_adding(ColumnNumbers(stage.scalars.key_out).times(writes), stage.k, split);
     } else {
       const ColumnNumbers key_out(stage.scalars.key_out);
       finish<0>(writes);
@@ -145,7 +146,6 @@ struct ForwardSweep {
   // in `out` the gradient of the ungated output.
   static __device__ __forceinline__ uint4 gate(const Params& params, int64_t batch, int64_t token, int head, int column,
                                                uint4 elements) {
-    if (kSolves || params.z.data == nullptr) return elements;
     const auto at = [&](const Operand<4>& tensor) { return offset_of(tensor, batch, token, head) + column; };
     Chunk<T, 8> chunk{{elements.x, elements.y, elements.z, elements.w}};
     Floats<8> gated = chunk.floats();
@@ -165,173 +165,91 @@ struct ForwardSweep {
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 
-  static __device__ __forceinline__ int64_t segment_index(const Params& params, const Share& share, int segment) {
-    return (share.sequence * params.in.value_heads + share.head) * (params.segments - 1) + segment;
-  }
-
-  // visit(element, its place among the segments' states).
-  template <class Visit>
-  static __device__ __forceinline__ void for_each_of_segment(State<kPanels>& state, const Params& params,
-                                                             const Share& share, int segment, const Visit& visit) {
-    const int64_t index = segment_index(params, share, segment) * params.in.value_panels() + share.panel;
-    float* stored = params.work.segment_states + index * kSegmentFloats + threadIdx.x;
-    int count = 0;
-    state.for_each([&](float& element, int, int) { visit(element, stored[kGroupThreads * count++]); });
-  }
-
-  // A later segment first takes the initial state through the summaries of those before it, whose maps come through the
-  // ring, in two parts each.
-  static __device__ __forceinline__ void enter_segment(State<kPanels>& state, const Params& params, const Share& share,
-                                                       Buffers& ring) {
-#pragma unroll 1
-    for (int segment = 0; segment < share.segment; ++segment) {
-      Parts<T, true> before[kPanels];
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) before[panel] = Parts<T, true>(state.panels[panel]);
-      for_each_of_segment(state, params, share, segment, [](float& element, const float& stored) { element = stored; });
-#pragma unroll 1
-      for (int part = 0; part < 2; ++part) {
-        const auto* map = reinterpret_cast<const PlainTile<T>*>(ring.next().stage.k);
-        ring.wait_for_scores();
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) state.start_adding(before[panel], map + kPanels * panel);
-        finish<0>(state);
-      }
-    }
-  }
-
   static __device__ __forceinline__ void serve_outputs(auto duties, const Params& params, const Share& share,
-                                                       const Range<false>& range, Buffers& ring) {
-    const int maps = State<kPanels>::kWide ? 0 : 2 * share.segment;
-    Feed<T, kPanels, kSolves, false, true> feed(params, share, range);
-    const auto load = [&](Stage& stage, int item) {
-      if (item >= maps) return feed.load(stage, item - maps);
-      Loader::start(stage.landed, [&](Loader& loader) {
-        loader.whole(stage.k, params.work.segment_maps + (2 * segment_index(params, share, 0) + item) * kMapTiles,
-                     kMapTiles);
-      });
-    };
+                                                       const Range& range, Buffers& ring) {
+    const int silent = kCatchesUp ? range.silent : 0;
+    Feed<T, kPanels, kSolves> feed(params, share, range, silent);
     const auto ready = [&](Stage& stage, int item) SF_INLINE {
-      if (item < maps) return;
-      feed.wait_for_trim(item - maps);
+      if (item < silent) return;
+      feed.wait_for_trim(item);
       ring.score(stage, params.in);
     };
     const auto take = [&](Stage& stage, int item) {
-      return ring.take_results(stage, params.out, range[item - maps], share.head, share.panel, params.in.value_size,
+      return ring.take_results(stage, params.out, range[item < silent ? -1 : item], share.head, share.panel,
+                               params.in.value_size, !kSolves && params.z.data != nullptr,
                                [&](int64_t token, int column, uint4 elements) {
                                  return gate(params, range[0].batch, token, share.head, column, elements);
                                });
     };
-    ring.serve(duties, maps + range.count, load, ready, take);
-  }
-
-  static __device__ __forceinline__ void serve_without_outputs(auto duties, const Params& params, const Share& share,
-                                                               const Range<false>& range, Buffers& ring) {
-    Feed<T, kPanels, kSolves, false, false> feed(params, share, range);
-    ring.serve(
-        duties, range.count, [&](Stage& stage, int item) { feed.load(stage, item); }, nullptr,
-        [](const Stage&, int) { return [] {}; });
+    ring.serve(duties, range.count, true, [&](Stage& stage, int item) { feed.load(stage, item); }, ready, take);
   }
 
   // The forward pass.
   static __device__ __forceinline__ void outputs(const Params& params) {
-    const Inputs& in = params.in;
-    const Share share(blockIdx.x, in, in.value_panels(), params.segments);
-    const Range<false> range(params, share);
-    if (range.count <= 0 && share.segment > 0) return;
-    Buffers ring(params.stages);
+    const Share share(blockIdx.x, params, params.in.value_panels(), false);
+    const Range range(params, share);
+    if (range.count == 0 && share.segment > 0) return;
+    Buffers ring(params.sweep.stages);
     const auto chain = [&]() SF_INLINE {
-      State<kPanels> state;
-      state.load(params.initial_state, in, share.sequence, share.head, share.panel);
-      if constexpr (!State<kPanels>::kWide) enter_segment(state, params, share, ring);
+      State<kPanels> state{};
+      state.load(share.start(params));
+      int index = 0;
+      if constexpr (kCatchesUp) {
+#pragma unroll 1
+        for (; index < range.silent; ++index) {
+          carry(state, ring.next(), [](const Rounded<T>&, int) {}, [](const Sums&, bool) {});
+          ring.wait_for_scores();
+        }
+      }
       const RowPair skip = kSolves ? RowPair{} : skip_of(params, share.head, share.panel);
 #pragma unroll 1
-      for (int index = 0; index < range.count; ++index) {
+      for (; index < range.count; ++index) {
         const Item item = ring.next(params.work.inverse + 2 * range.record(index));
         if constexpr (kSolves) {
-          solve(state, item,
-                [&]<bool kSplit>(std::bool_constant<kSplit>) SF_INLINE { delta_outputs<kSplit>(state, item, ring); });
+          solve(state, item, [&](auto split) SF_INLINE { delta_outputs(state, item, ring, split); });
         } else {
           ssd_outputs(state, item, ring, skip);
         }
       }
       ring.close();
-      if (range.closes) state.store(params.final_state, in, share.sequence, share.head, share.panel);
+      if (range.closes) state.store(share.in_tensor(params.final_state, params.in));
     };
     take_roles(chain, [&](auto duties) SF_INLINE { serve_outputs(duties, params, share, range, ring); });
   }
 
-  // What a segment does to any state. Panels of v start from zero and give S0; kPanels more start from the identity,
-  // with v = 0, and give M.
-  static __device__ __forceinline__ void summarize(const Params& params) {
-    const Inputs& in = params.in;
-    const Share share(blockIdx.x, in, in.value_panels() + kPanels, params.segments - 1);
-    const Range<false> range(params, share);
-    if (range.closes) return;
-    Buffers ring(params.stages);
-    const auto chain = [&]() SF_INLINE {
-      const int map_panel = share.panel - in.value_panels();
-      State<kPanels> state;
-      state.for_each([&](float& element, int row, int key) { element = key == map_panel * kChunk + row ? 1 : 0; });
-#pragma unroll 1
-      for (int index = 0; index < range.count; ++index) {
-        const Item item = ring.next(params.work.inverse + 2 * range.record(index));
-        carry(state, item, [](const Rounded<T>&, int) {}, [](const Sums&, bool) {});
-      }
-      ring.close();
-      if (map_panel < 0) {
-        for_each_of_segment(state, params, share, share.segment,
-                            [](const float& element, float& stored) { stored = element; });
-        return;
-      }
-      StoredTile* row =
-          params.work.segment_maps + 2 * segment_index(params, share, share.segment) * kMapTiles + map_panel * kPanels;
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const Parts<T, true> parts(state.panels[panel]);
-        store(row[panel], parts.high);
-        store(row[kMapTiles + panel], parts.low);
-      }
-    };
-    take_roles(chain, [&](auto duties) SF_INLINE { serve_without_outputs(duties, params, share, range, ring); });
-  }
-
-  // The chain of a backward pass's first sweep: keeps each chunk's S^T and N^T.
-  static __device__ __forceinline__ void rebuild(const Params& params, const Share& share, Buffers& ring) {
-    const Inputs& in = params.in;
+  // The chain of a backward pass's first sweep, which keeps each chunk's S^T and N^T, or of a summary.
+  static __device__ __forceinline__ void rebuild(State<kPanels>& state, const Params& params, const Share& share,
+                                                 const Range& range, Buffers& ring) {
     const Workspace& work = params.work;
-    const Range<false> range(params, share);
-    State<kPanels> state;
-    state.load(params.initial_state, in, share.sequence, share.head, share.panel);
+    const bool keeps = State<kPanels>::keeps(params);
 #pragma unroll 1
     for (int item = 0; item < range.count; ++item) {
-      const uint32_t index = range.record(item) * in.value_panels() + share.panel;
-      if (work.state_residuals != nullptr) {
+      const uint32_t index = range.record(item) * params.in.value_panels() + share.panel;
+      if (keeps && work.state_residuals != nullptr) {
         state.template keep_residuals<T>(work.state_residuals + int64_t{index} * 2 * kPanels);
       }
       carry(
           state, ring.next(work.inverse + 2 * range.record(item)),
-          [&](const Rounded<T>& pairs, int panel) { store((work.states + index * kPanels)[panel], pairs); },
+          [&](const Rounded<T>& pairs, int panel) {
+            if (keeps) store((work.states + index * kPanels)[panel], pairs);
+          },
           [&](const Sums& writes, bool split) {
+            if (!keeps) return;
             store(work.writes[index], rounded<T>(writes));
             if (split) store_residuals<T>(work.write_residuals[2 * index], writes);
           });
     }
-    ring.close();
   }
 };
 
 }  // namespace sf::cuda::matrix_scan
 
-#define SF_FORWARD_KERNEL(OP, NAME, FUNCTION, DTYPE, KEYS, PATH, T, SOLVES) \
-  SF_CHUNK_KERNEL(OP##_##NAME##_##DTYPE##_k##KEYS, PATH, kSweepThreads, 1,  \
-                  ForwardSweep<T, (KEYS) / kChunk, SOLVES>::FUNCTION)
+#define SF_OUTPUTS_KERNEL(NAME, PATH, T, PANELS, SOLVES) \
+  SF_CHUNK_KERNEL(NAME, PATH, kSweepThreads, 1, ForwardSweep<T, PANELS, SOLVES>::outputs)
 
 // clang-format off
-#define SF_FORWARD_KERNELS_OF(OP, SOLVES, DTYPE, T, PATH)                \
-  SF_FORWARD_KERNEL(OP, outputs, outputs, DTYPE, 64, PATH, T, SOLVES)    \
-  SF_FORWARD_KERNEL(OP, outputs, outputs, DTYPE, 128, PATH, T, SOLVES)   \
-  SF_FORWARD_KERNEL(OP, outputs, outputs, DTYPE, 256, PATH, T, SOLVES)   \
-  SF_FORWARD_KERNEL(OP, summary, summarize, DTYPE, 64, PATH, T, SOLVES)  \
-  SF_FORWARD_KERNEL(OP, summary, summarize, DTYPE, 128, PATH, T, SOLVES)
+#define SF_FORWARD_KERNELS_OF(OP, SOLVES, DTYPE, T, PATH)            \
+  SF_OUTPUTS_KERNEL(OP##_outputs_##DTYPE##_k64, PATH, T, 1, SOLVES)  \
+  SF_OUTPUTS_KERNEL(OP##_outputs_##DTYPE##_k128, PATH, T, 2, SOLVES) \
+  SF_OUTPUTS_KERNEL(OP##_outputs_##DTYPE##_k256, PATH, T, 4, SOLVES)
 // clang-format on

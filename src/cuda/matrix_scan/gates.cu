@@ -11,10 +11,10 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
   const Workspace& work = params.work;
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  const int64_t record = (int64_t{blockIdx.x} * kRowThreads + threadIdx.x) / 32;
+  const uint32_t record = blockIdx.x * kRowWarps + threadIdx.x / 32;
   if (record >= in.sequences.slots() * in.value_heads) return;
   const int head = static_cast<int>(record % in.value_heads);
-  const Place place = place_of_slot(in.sequences, static_cast<uint32_t>(record / in.value_heads));
+  const Place place = place_of_slot(in.sequences, record / in.value_heads);
   const int lane = static_cast<int>(threadIdx.x % 32);
 
   float drate = 0;
@@ -79,7 +79,10 @@ extern "C" __global__ void __launch_bounds__(32) sf_chunk_head_gradients(const _
   for (int value = static_cast<int>(threadIdx.x); value < in.value_size && params.dskip.data != nullptr; value += 32) {
     float sum = 0;
     for (int64_t sequence = 0; sequence < in.sequences.count; ++sequence) {
-      sum += params.work.skip_terms[(sequence * in.value_heads + head) * in.value_panels() * kChunk + value];
+      const int64_t first = (sequence * in.value_heads + head) * params.split.segments;
+      for (int segment = 0; segment < params.split.segments; ++segment) {
+        sum += params.work.skip_terms[(first + segment) * in.value_panels() * kChunk + value];
+      }
     }
     dskip += sum;
     if (!params.skip_per_head) write(params.dskip, sum, head, value);

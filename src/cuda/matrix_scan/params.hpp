@@ -120,17 +120,46 @@ struct Workspace {
   TokenNumbers* query_norms;  // * scale / |q|, or scale
   GateTerms* gate_terms;      // over [pair of key panels]
   float* rate_terms;          // over [rate, bias]
-  float* skip_terms;          // [sequence][value head][value, in whole panels]
+  float* skip_terms;          // [sequence][value head][segment][value, in whole panels]
 
-  // A forward pass that splits time. A segment turns S^T into S^T M + S0^T; over [sequence][value head][segment]:
-  float* segment_states;     // S0^T: [value panel][key panel][accumulator value][thread]
-  StoredTile* segment_maps;  // M: [high, low][key panel][key panel]
+  // A pass that splits time. A segment turns S into M S + S0, and D into M^T D + D0. Both are over
+  // [sequence][value head][segment][direction], where S's way is the first.
+  float* segment_states;  // [value][key]: S0 or D0, and after the link kernel the S or D that the segment starts from
+  float* segment_maps;    // * M^T or M; SSD's is just the segment's decay
 };
 
 // Hopper's copy engine reads the tensors through these.
 struct Maps {
   TensorMap q, k, v, dout, dv;
 };
+
+// How a pass shares a sequence's chunks between blocks, when one block each would leave the GPU idle.
+struct Split {
+  static constexpr int kShares = 16;
+
+  int32_t segments = 1;
+  int32_t directions = 1;  // 2 in a backward pass
+
+  // 0 for equal segments, which start from linked summaries. Otherwise there are two, and the first has this many of
+  // kShares. The second catches up: it takes the state through the first, which is quicker without the outputs.
+  int32_t lead = 0;
+
+  SF_HOST_DEVICE bool links() const { return segments > 1 && lead == 0; }
+
+  // Its index in the workspace. A stream is a value head of a sequence.
+  SF_HOST_DEVICE int64_t summary(int64_t stream, int segment, int direction) const {
+    return (stream * segments + segment) * directions + direction;
+  }
+};
+
+// What differs between the launches of one pass.
+struct Sweep {
+  int32_t stages = 1;
+  int32_t summarizes = 0;  // it finds each segment's S0, D0 and M, and keeps nothing else
+};
+
+inline constexpr int kLinkKeys = 2 * kChunk;  // at most
+inline constexpr int kLinkValues = 8;         // of a block, which has a warp for each
 
 // One struct serves every kernel. States are (sequences, value heads, keys, values).
 struct Params {
@@ -143,9 +172,9 @@ struct Params {
   Operand<1> drate, dbias;
   Operand<2> dskip;
   int32_t skip_per_head;
-  int32_t group;     // in.group(), without the division
-  int32_t segments;  // per sequence
-  int32_t stages;    // of a sweep's loads
+  int32_t group;  // in.group(), without the division
+  Split split;
+  Sweep sweep;
   Maps maps;
 };
 
@@ -158,6 +187,7 @@ constexpr int sweep_stage_bytes(int key_panels, bool solves, bool backward, bool
   return kStageHeaderBytes + (2 * key_panels + 1 + more_tiles) * kTileBytes;
 }
 constexpr int sweep_score_bytes(bool solves, bool hopper) { return (hopper ? 2 : 1) * (solves ? 2 : 1) * kTileBytes; }
+constexpr bool can_catch_up(int key_panels, bool hopper) { return hopper && key_panels <= 2; }
 constexpr int gradient_bytes(bool solves, bool hopper) {
   return (hopper ? (solves ? 222 : 208) : solves ? 99 : 91) * 1024;
 }

@@ -10,6 +10,7 @@ namespace sf::cuda::matrix_scan {
 namespace {
 
 constexpr const char* kGateImage = "matrix_scan/gates";
+constexpr const char* kLinkImage = "matrix_scan/link";
 constexpr const char* kPrepareImage = "matrix_scan/prepare";
 constexpr int64_t kMostSlots = int64_t{1} << 31;
 
@@ -26,8 +27,8 @@ bool is_mappable(const Params& params) {
 
 int64_t batch_of(const Sequences& sequences) { return sequences.bounds != nullptr ? 1 : sequences.count; }
 
-Maps maps_of(const Call& call, const Operand<4>& dout) {
-  const Inputs& in = call.params.in;
+Maps maps_of(const Params& params, const Call& call, const Operand<4>& dout) {
+  const Inputs& in = params.in;
   const auto map = [&](const Operand<4>& tensor, int64_t heads, int64_t size) {
     Tensor view{.name = "",
                 .data = tensor.data,
@@ -41,7 +42,7 @@ Maps maps_of(const Call& call, const Operand<4>& dout) {
           .k = map(in.k, in.heads, in.key_size),
           .v = map(in.v, in.value_heads, in.value_size),
           .dout = map(dout, in.value_heads, in.value_size),
-          .dv = call.solves ? map(call.params.dv, in.value_heads, in.value_size) : TensorMap{}};
+          .dv = call.solves ? map(params.dv, in.value_heads, in.value_size) : TensorMap{}};
 }
 
 // Adds the steps of one pass to a plan.
@@ -62,27 +63,31 @@ class Planner {
     add(kPrepareImage, concat("sf_chunk_delta_prepare_", short_name(plan_.call.dtype)), blocks, kRowThreads, 0);
   }
 
-  // Splits time where the sweeps alone would leave most of the GPU idle. A summary costs about as much as the sweep
-  // that it lets start early, so two segments gain nothing, and short ones lose to their chain.
-  void summarize() {
-    constexpr int64_t kLeastSegments = 3;
+  // Splits time where the sweeps alone would leave most of the GPU idle. A summary costs more than the sweep that it
+  // lets start early, so a few segments gain nothing, and short ones lose to the links between them.
+  void split_time() {
     constexpr int64_t kMostSegments = 32;
     constexpr int64_t kLeastChunks = 8;
-    if (streams_ == 0 || in_.key_panels() > 2) return;
+    if (streams_ == 0 || in_.key_size > kLinkKeys) return;
+    Split& split = plan_.call.params.split;
     const int64_t typical_chunks = in_.sequences.slots() / in_.sequences.count;
-    const int64_t segments = std::min(
-        {device_.multiprocessors / (streams_ * in_.value_panels()), typical_chunks / kLeastChunks, kMostSegments});
-    if (segments < kLeastSegments) return;
-    plan_.call.params.segments = static_cast<int32_t>(segments);
-    const int64_t summaries = streams_ * (segments - 1);
-    plan_.segment_states = plan_.reserve<float>(summaries * in_.value_panels() * in_.key_panels() * kChunk * kChunk);
-    plan_.segment_maps = plan_.reserve<StoredTile>(2 * summaries * in_.key_panels() * in_.key_panels());
-    add_sweep("summary", summaries * (in_.value_panels() + in_.key_panels()), false);
+    const int64_t room = device_.multiprocessors / (streams_ * in_.value_panels());
+    const int64_t segments = std::min({room, typical_chunks / kLeastChunks, kMostSegments});
+    const bool catches_up = split.directions == 1 && can_catch_up(in_.key_panels(), plan_.hopper);
+    const int64_t least_segments = split.directions > 1 || (catches_up && plan_.call.solves) ? 4 : 3;
+    if (segments >= least_segments) {
+      split.segments = static_cast<int32_t>(segments);
+      summarize();
+    } else if (catches_up && room >= 2 && typical_chunks >= kLeastChunks) {
+      split.segments = 2;
+      split.lead = plan_.call.solves ? kDeltaLead : kSsdLead;
+    }
   }
 
-  void outputs() { add_sweep("outputs", streams_ * in_.value_panels() * plan_.call.params.segments, false); }
+  void outputs() { add_sweep("outputs", streams_ * in_.value_panels() * plan_.call.params.split.segments, false); }
 
-  // SSD's gate needs the ungated output, which the forward sweep forms again.
+  // SSD's gate needs the ungated output, which the forward sweep forms again. Such a pass does not split time, since
+  // the summaries of D would have to wait for that sweep, and it for those of S.
   void gate_dout() {
     plan_.gated_dout =
         plan_.reserve<uint16_t>(batch_of(in_.sequences) * in_.sequences.length * in_.value_heads * in_.value_size);
@@ -92,6 +97,7 @@ class Planner {
 
   void sweeps() {
     const Params& params = plan_.call.params;
+    const int64_t blocks = streams_ * in_.value_panels() * params.split.segments;
     const int64_t panels = records_ * in_.value_panels();
     plan_.states = plan_.reserve<StoredTile>(panels * in_.key_panels());
     plan_.state_gradients = plan_.reserve<StoredTile>(panels * in_.key_panels());
@@ -103,23 +109,38 @@ class Planner {
       plan_.write_residuals = plan_.reserve<Residuals>(2 * panels);
       plan_.query_norms = plan_.reserve<TokenNumbers>(records_);
     } else {
-      plan_.skip_terms = plan_.reserve<float>(streams_ * in_.value_panels() * kChunk);
+      plan_.skip_terms = plan_.reserve<float>(plan_.slices * blocks * kChunk);
     }
-    add_sweep("sweeps", 2 * streams_ * in_.value_panels(), true);
+    add_sweep("sweeps", 2 * blocks, true);
   }
 
   void gradients() {
     plan_.gate_terms = plan_.reserve<GateTerms>(records_ * in_.key_pairs());
-    plan_.rate_terms = plan_.reserve<float>(2 * records_);
+    plan_.rate_terms = plan_.reserve<float>(plan_.slices * 2 * records_);
     const int64_t blocks = std::min<int64_t>(in_.sequences.slots() * in_.heads, device_.multiprocessors);
     add(plan_.hopper ? "matrix_scan/gradients_sm90" : "matrix_scan/gradients", name("gradients"), blocks,
         kGradientThreads, gradient_bytes(plan_.call.solves, plan_.hopper));
     add(kGateImage, "sf_chunk_gate_gradients", ceil_div(32 * records_, kRowThreads), kRowThreads, 0);
-    const Params& params = plan_.call.params;
-    if (params.drate.data != nullptr) add(kGateImage, "sf_chunk_head_gradients", in_.value_heads, 32, 0);
   }
 
  private:
+  // The shares at which both segments end together, given what a chunk costs with and without its outputs.
+  static constexpr int32_t kDeltaLead = 12;
+  static constexpr int32_t kSsdLead = 11;
+
+  void summarize() {
+    const Split& split = plan_.call.params.split;
+    const int64_t segments = streams_ * split.segments;
+    const int map_panels = plan_.call.solves ? in_.key_panels() : 0;
+    const int64_t columns = segments * split.directions * in_.key_size;
+    plan_.segment_states = plan_.reserve<float>(columns * in_.value_size);
+    if (plan_.call.solves) plan_.segment_maps = plan_.reserve<float>(columns * in_.key_size);
+    add_sweep("sweeps", segments * (split.directions * in_.value_panels() + map_panels), true);
+    plan_.steps.back().sweep.summarizes = 1;
+    add(kLinkImage, plan_.call.solves ? "sf_chunk_delta_link" : "sf_chunk_ssd_link",
+        streams_ * split.directions * (in_.value_size / kLinkValues), 32 * kLinkValues, 0);
+  }
+
   const char* image(bool backward) const {
     if (backward) return plan_.hopper ? "matrix_scan/backward_sm90" : "matrix_scan/backward";
     return plan_.hopper ? "matrix_scan/forward_sm90" : "matrix_scan/forward";
@@ -132,7 +153,7 @@ class Planner {
 
   void add(const char* image, std::string kernel, int64_t blocks, int threads, int shared_bytes, int stages = 1) {
     const LaunchShape shape{.blocks = blocks, .threads = threads, .shared_bytes = shared_bytes, .overlaps_prior = true};
-    plan_.steps.push_back({image, std::move(kernel), shape, stages});
+    plan_.steps.push_back({image, std::move(kernel), shape, {.stages = stages}});
   }
 
   // The last sweep names the plan. cp.async's loads are all waited for together, so a third stage would gain nothing.
@@ -159,11 +180,59 @@ ChunkPlan start_plan(const Call& call, const Device& device) {
   ChunkPlan plan;
   plan.call = call;
   plan.call.params.group = call.params.in.heads > 0 ? call.params.in.group() : 0;
-  plan.call.params.segments = 1;
   plan.hopper = device.hopper_path() && is_mappable(call.params);
   if (device.hopper_path() && !plan.hopper) plan.reason = "a stride or the length is out of the copy engine's range";
-  plan.steps.reserve(6);
+  plan.steps.reserve(8);
   return plan;
+}
+
+// The most slices that each still fill the GPU as well as the whole batch, and are long enough to hide their launches.
+int64_t slices_of(const Inputs& in, const Device& device) {
+  constexpr int64_t kLeastStateBytes = int64_t{256} << 20;
+  constexpr double kTolerance = 0.98;
+  if (in.sequences.bounds != nullptr) return 1;
+  const auto use = [&](int64_t blocks) {
+    return static_cast<double>(blocks) /
+           static_cast<double>(ceil_div(blocks, device.multiprocessors) * device.multiprocessors);
+  };
+  const int64_t sweeps = 2 * in.sequences.count * in.value_heads * in.value_panels();
+  const int64_t units = in.sequences.slots() * in.heads;
+  const int64_t state_bytes = sweeps * ceil_div(in.sequences.length, kChunk) * in.key_panels() * kTileBytes;
+  for (int64_t slices = std::min(state_bytes / kLeastStateBytes, in.sequences.count); slices > 1; --slices) {
+    if (in.sequences.count % slices == 0 && sweeps / slices > device.multiprocessors &&
+        use(sweeps / slices) >= kTolerance * use(sweeps) && use(units / slices) >= kTolerance * use(units)) {
+      return slices;
+    }
+  }
+  return 1;
+}
+
+// Moves a backward pass on to the next slice of its batch.
+void advance(Params& params) {
+  Inputs& in = params.in;
+  const auto move = [&](auto&... tensors) {
+    const auto one = [&](auto& tensor) {
+      if (tensor.data == nullptr) return;
+      const int64_t bytes = tensor.type == FloatType::kFloat32 ? 4 : 2;
+      tensor.data = static_cast<char*>(tensor.data) + in.sequences.count * tensor.strides[0] * bytes;
+    };
+    (one(tensors), ...);
+  };
+  move(in.q, in.k, in.v, in.gates.g, in.gates.beta, in.gates.seq_idx, params.initial_state, params.z, params.dout,
+       params.dfinal_state, params.dinitial_state, params.dq, params.dk, params.dv, params.dz, params.dg, params.dbeta);
+  params.work.rate_terms += 2 * in.sequences.slots() * in.value_heads;
+  params.work.skip_terms += in.sequences.count * in.value_heads * in.value_panels() * kChunk;
+}
+
+void launch_steps(const Stream& stream, const ChunkPlan& plan, Params& params) {
+  const Operand<4> dout = params.dout;
+  if (plan.hopper) params.maps = maps_of(params, plan.call, plan.gate_step >= 0 ? params.out : params.dout);
+  for (int index = 0; const Step& step : plan.steps) {
+    params.sweep = step.sweep;
+    stream.launch(step.image, step.kernel, step.shape, params);
+    if (index++ == plan.gate_step) params.dout = params.out;
+  }
+  params.dout = dout;
 }
 
 }  // namespace
@@ -217,16 +286,23 @@ ChunkPlan plan_forward(const Call& call, const Device& device) {
   ChunkPlan plan = start_plan(call, device);
   Planner planner(plan, device);
   planner.prepare();
-  planner.summarize();
+  planner.split_time();
   planner.outputs();
   return plan;
 }
 
 ChunkPlan plan_backward(const Call& call, const Device& device) {
   ChunkPlan plan = start_plan(call, device);
+  plan.slices = slices_of(call.params.in, device);
+  plan.call.params.in.sequences.count /= plan.slices;
+  plan.call.params.split.directions = 2;
   Planner planner(plan, device);
   planner.prepare();
-  if (call.params.z.data != nullptr) planner.gate_dout();
+  if (call.params.z.data != nullptr) {
+    planner.gate_dout();
+  } else {
+    planner.split_time();
+  }
   planner.sweeps();
   planner.gradients();
   return plan;
@@ -254,12 +330,19 @@ void launch(const MatrixScan& /*problem*/, const ChunkPlan& plan, const Device& 
                   .strides = {params.in.sequences.length * row, row, params.in.value_size, 1},
                   .type = params.dout.type};
   }
-  if (plan.hopper) params.maps = maps_of(plan.call, plan.gate_step >= 0 ? params.out : params.dout);
   clear_spare_tokens(stream, plan.call.spare, device);
-  for (int index = 0; const Step& step : plan.steps) {
-    params.stages = step.stages;
-    stream.launch(step.image, step.kernel, step.shape, params);
-    if (index++ == plan.gate_step) params.dout = params.out;
+  launch_steps(stream, plan, params);
+  if (plan.slices > 1) {
+    Params later = params;
+    for (int64_t slice = 1; slice < plan.slices; ++slice) {
+      advance(later);
+      launch_steps(stream, plan, later);
+    }
+    params.in.sequences.count *= plan.slices;
+  }
+  if (params.drate.data != nullptr) {
+    stream.launch(kGateImage, "sf_chunk_head_gradients",
+                  {.blocks = params.in.value_heads, .threads = 32, .overlaps_prior = true}, params);
   }
 }
 

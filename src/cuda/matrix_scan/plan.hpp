@@ -17,7 +17,7 @@ namespace sf::cuda::matrix_scan {
 struct Call {
   bool solves = false;  // the delta rule, and not SSD
   DType dtype = DType::kBFloat16;
-  Params params{};  // without its workspace, segments, stages and maps
+  Params params{};  // without its workspace, split, sweep and maps
   ClearParams spare{};
 };
 
@@ -26,7 +26,7 @@ struct Step {
   const char* image;
   std::string kernel;
   LaunchShape shape;
-  int stages = 1;
+  Sweep sweep;
 };
 
 struct ChunkPlan : Plan {
@@ -35,13 +35,16 @@ struct ChunkPlan : Plan {
   bool hopper = false;  // the steps are on Hopper's path
   int gate_step = -1;   // the step that gates dout, which all later ones then read from `gated_dout`
 
+  // A large backward pass takes its batch in equal slices, which use the same workspace in turn. `call` is the first.
+  int64_t slices = 1;
+
   Scratch<Scalars> scalars;
-  Scratch<StoredTile> inverse, states, state_gradients, writes, segment_maps;
+  Scratch<StoredTile> inverse, states, state_gradients, writes;
   Scratch<Residuals> write_residuals;
   std::optional<Scratch<Residuals>> state_residuals;
   Scratch<TokenNumbers> query_norms;
   Scratch<GateTerms> gate_terms;
-  Scratch<float> rate_terms, skip_terms, segment_states;
+  Scratch<float> rate_terms, skip_terms, segment_states, segment_maps;
   Scratch<uint16_t> gated_dout;
 };
 

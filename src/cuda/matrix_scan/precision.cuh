@@ -1,6 +1,8 @@
 // Operands with more than 16 bits, for the chunks whose sums cancel.
 #pragma once
 
+#include <concepts>
+
 #include "cuda/matrix_scan/tiles.cuh"
 
 namespace sf::cuda::matrix_scan {
@@ -20,6 +22,10 @@ __device__ __forceinline__ Accumulator<kColumns> residual(const Accumulator<kCol
   result.for_each(sums, [](float& value, float exact, int, int) { value = exact - value; });
   return result;
 }
+
+// A step learns whether its chunk is split from a std::bool_constant, or from a bool where one copy serves both kinds.
+template <class Flag>
+concept AtRunTime = std::same_as<Flag, bool>;
 
 // The left operand of a product: rounded, and with kSplit also what that took.
 template <HalfWidth T, bool kSplit, int kColumns = kChunk>

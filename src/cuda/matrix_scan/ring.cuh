@@ -5,8 +5,6 @@
 // so it has one for both.
 #pragma once
 
-#include <concepts>
-
 #include "cuda/matrix_scan/copies.cuh"
 #include "cuda/matrix_scan/precision.cuh"
 
@@ -71,8 +69,9 @@ class Ring {
     const StoredTile* inverse;   // in the workspace
 
     // sums = sums T^T, or with kTransposed sums T. The portable path has no room for T's low part.
-    template <bool kTransposed, bool kSplit>
-    __device__ __forceinline__ void start_solving(Sums& sums) const {
+    template <bool kTransposed, class Flag>
+    __device__ __forceinline__ void start_solving(Sums& sums, Flag split) const {
+      const auto high = stage.inverse[0].template operand<kTransposed>();
       const auto low = [&] {
         if constexpr (kHopperPath) {
           return stage.inverse[1].template operand<kTransposed>();
@@ -80,7 +79,19 @@ class Ring {
           return SharedOperand<T, StoredInGlobal, kChunk, kChunk, kTransposed>{inverse + 1};
         }
       };
-      Parts<T, kSplit>(sums).template start<false>(sums, stage.inverse[0].template operand<kTransposed>(), low());
+      if constexpr (AtRunTime<Flag>) {
+        Rounded<T> pairs = rounded<T>(sums);
+        if (split) {
+          start_product(sums, rounded<T>(residual<T>(sums)), high);
+          start_adding_product(sums, pairs, low());
+          finish<0>(sums);
+        } else {
+          sums.clear();
+        }
+        start_adding_product(sums, pairs, high);
+      } else {
+        Parts<T, Flag::value>(sums).template start<false>(sums, high, low());
+      }
     }
 
     __device__ __forceinline__ Precision precision() const {
@@ -118,7 +129,7 @@ class Ring {
     return item;
   }
 
-  // ...calls this before it reads the item's scores or query_in, and for every item if there are scorers...
+  // ...calls this before it reads the item's scores or query_in, and for every item if they are scored...
   __device__ __forceinline__ void wait_for_scores() const { ptx::named_wait(kScoresBarrier, kPairThreads); }
 
   // ...and gives up the last. On the portable path it stays until the copiers have read that one's results.
@@ -128,11 +139,12 @@ class Ring {
   }
 
   // For each item in turn the copiers call load(stage, item) and, when that has landed, the scorers call
-  // ready(stage, item), unless it is nullptr. Once the chain has given an item up, take(stage, item) copies out what it
-  // wants and returns the rest of its work, which the copiers do after they have started the stage's next loads.
+  // ready(stage, item), if the items are `scored`. Once the chain has given an item up, take(stage, item) copies out
+  // what it wants and returns the rest of its work, which the copiers do after they have started the stage's next
+  // loads.
   template <class Duties, class Load, class Ready, class Take>
-  __device__ __forceinline__ void serve(Duties, int items, const Load& load, const Ready& ready, const Take& take) {
-    constexpr bool kScores = Duties::kScores && !std::same_as<Ready, decltype(nullptr)>;
+  __device__ __forceinline__ void serve(Duties, int items, bool scored, const Load& load, const Ready& ready,
+                                        const Take& take) {
     if constexpr (Duties::kCopies) {
       int target = 0;
 #pragma unroll 1
@@ -149,14 +161,14 @@ class Ring {
           ptx::wait_for_copies();
           meet();
         }
-        if constexpr (kScores) {
+        if (Duties::kScores && scored) {
           ready(stage(index_), item);
           wait_for_scores();
           advance();
         }
       }
       if constexpr (!kHopperPath) meet();
-    } else if constexpr (kScores) {
+    } else if (scored) {
 #pragma unroll 1
       for (int item = 0; item < items; ++item) {
         stage(index_).landed.wait(parity_);
@@ -167,10 +179,12 @@ class Ring {
     }
   }
 
-  // For take(): moves the results that lie inside `tensor` there, through finish(token, column, eight elements).
+  // For take(): moves the results that lie inside `tensor` there. If `finishes`, they go through
+  // finish(token, column, eight elements).
   template <class Finish>
   static __device__ __forceinline__ auto take_results(Stage& stage, const Operand<4>& tensor, const Place& place,
-                                                      int head, int panel, int value_size, const Finish& finish) {
+                                                      int head, int panel, int value_size, bool finishes,
+                                                      const Finish& finish) {
     constexpr int kRows = kGroupThreads / 8;
     const int row = static_cast<int>(threadIdx.x % kGroupThreads / 8);
     const int within = static_cast<int>(threadIdx.x % 8 * 8);
@@ -186,9 +200,18 @@ class Ring {
       const int column = panel * kChunk + within;
       const int left = column < value_size ? place.tokens - row : 0;
       T* target = address_of<T>(tensor, place.batch, row, head) + column + place.first * tensor.strides[1];
+      if (finishes) {
+        auto queue = rows;
+#pragma unroll 1
+        for (int i = 0; i < left; i += kRows, target += kRows * tensor.strides[1]) {
+          *reinterpret_cast<uint4*>(target) = finish(place.first + row + i, column, queue.of[0]);
+          queue = {{queue.of[1], queue.of[2], queue.of[3]}};
+        }
+      } else {
 #pragma unroll
-      for (int i = 0; i < kChunk; i += kRows, target += kRows * tensor.strides[1]) {
-        if (i < left) *reinterpret_cast<uint4*>(target) = finish(place.first + row + i, column, rows.of[i / kRows]);
+        for (int i = 0; i < kChunk; i += kRows, target += kRows * tensor.strides[1]) {
+          if (i < left) *reinterpret_cast<uint4*>(target) = rows.of[i / kRows];
+        }
       }
       __syncwarp();
     };
@@ -222,14 +245,14 @@ class Ring {
     });
     const int own_half = ptx::lane() % 2;
     const float query_in = decay_from_start(scalars, own_row(own_half)) * (own_half == 0 ? norms.of[0] : norms.of[1]);
+    if (ptx::lane() % 4 < 2) stage.query_in[own_row(own_half)] = query_in;
+    __syncwarp();
     sums.pin();
     finish<0>(dots);
 
     sums.for_each(dots, [](float& value, float dot, int, int) { value *= dot; });
     store(scores()[0], rounded<T>(sums));
     if (splits) store(scores()[1], rounded<T>(residual<T>(sums)));
-    if (ptx::lane() % 4 < 2) stage.query_in[own_row(own_half)] = query_in;
-    __syncwarp();
     fence_for_products();
     return norms;
   }

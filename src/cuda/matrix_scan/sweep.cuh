@@ -12,7 +12,33 @@
 
 namespace sf::cuda::matrix_scan {
 
-// A block's part of a state, or of a state's gradient.
+// Where a block's part of a state lies in global memory.
+struct StatePlace {
+  float* origin;  // null if nowhere
+  int64_t key_stride, value_stride;
+  int keys, values;
+
+  // visit(element, its place), for those of a panel of keys that have one.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Sums& sums, int panel, const Visit& visit) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int left = own_row(half) < values ? keys - panel * kChunk : 0;
+      float* pair = origin + own_row(half) * value_stride + (panel * kChunk + own_column()) * key_stride;
+#pragma unroll
+      for (int key = 0; key < kChunk; key += 8, pair += 8 * key_stride) {
+        if (key < left) {
+          visit(sums.values[key / 2 + 2 * half], pair[0]);
+          visit(sums.values[key / 2 + 2 * half + 1], pair[key_stride]);
+        }
+      }
+    }
+    __syncwarp();
+  }
+};
+
+// A block's part of a state, or of a state's gradient. Work that most chunks do without is a loop over the panels, to
+// keep the code small; the rest is unrolled.
 template <int kPanels>
 struct State {
   static constexpr bool kWide = kPanels > 2;  // it fills half the registers
@@ -33,38 +59,37 @@ struct State {
     }
   }
 
-  // visit(element, its place in the tensor), for those that have one.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_in(const Operand<4>& tensor, const Inputs& in, int64_t sequence, int head,
-                                              int panel, const Visit& visit) {
-    if (tensor.data == nullptr) return;
+  // panels[index], which registers cannot be asked for.
+  __device__ __forceinline__ Sums select(int index) const {
+    Sums result = panels[0];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int value = panel * kChunk + own_row(half);
-      const int keys = value < in.value_size ? in.key_size : 0;
-      float* pair = address_of<float>(tensor, sequence, head, own_column(), value);
+    for (int panel = 1; panel < kPanels; ++panel) choose(result, panels[panel], panel == index);
+    return result;
+  }
+
+  static __device__ __forceinline__ void choose(Sums& target, const Sums& other, bool takes) {
+    target.for_each(other, [&](float& element, float offered, int, int) { element = takes ? offered : element; });
+  }
+
+  // Changes nothing if there is no such place.
+  __device__ __forceinline__ void load(const StatePlace& place) {
+    if (place.origin == nullptr) return;
+#pragma unroll 1
+    for (int index = 0; index < kPanels; ++index) {
+      Sums loaded{};
+      place.for_each(loaded, index, [](float& element, const float& stored) { element = stored; });
 #pragma unroll
-      for (int key = 0; key < kPanels * kChunk; key += 8, pair += 8 * tensor.strides[2]) {
-        float* elements = panels[key / kChunk].values + key % kChunk / 2 + 2 * half;
-        if (key < keys) {
-          visit(elements[0], pair[0]);
-          visit(elements[1], pair[tensor.strides[2]]);
-        }
-      }
+      for (int panel = 0; panel < kPanels; ++panel) choose(panels[panel], loaded, panel == index);
     }
-    __syncwarp();
   }
 
-  // Zeros if the tensor is absent.
-  __device__ __forceinline__ void load(const Operand<4>& tensor, const Inputs& in, int64_t sequence, int head,
-                                       int panel) {
-    for_each([](float& element, int, int) { element = 0; });
-    for_each_in(tensor, in, sequence, head, panel, [](float& element, const float& stored) { element = stored; });
-  }
-
-  __device__ __forceinline__ void store(const Operand<4>& tensor, const Inputs& in, int64_t sequence, int head,
-                                        int panel) {
-    for_each_in(tensor, in, sequence, head, panel, [](const float& element, float& stored) { stored = element; });
+  __device__ __forceinline__ void store(const StatePlace& place) const {
+    if (place.origin == nullptr) return;
+#pragma unroll 1
+    for (int panel = 0; panel < kPanels; ++panel) {
+      Sums sums = select(panel);
+      place.for_each(sums, panel, [](const float& element, float& stored) { stored = element; });
+    }
   }
 
   __device__ __forceinline__ void scale(float factor) {
@@ -97,21 +122,38 @@ struct State {
     for (int panel = 0; panel < kPanels; ++panel) left.start_adding(panels[panel], tiles[panel].columns());
   }
 
+  // The same from sums, in one part or in two.
+  template <HalfWidth T, class Flag>
+  __device__ __forceinline__ void start_adding(const Sums& left, const Tile<T>* tiles, Flag split) {
+    if constexpr (AtRunTime<Flag>) {
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        if (part == 0 || split) {
+          start_adding(Parts<T, false>(part == 0 ? left : residual<T>(left)), tiles);
+          finish<0>(*this);
+        }
+      }
+    } else {
+      start_adding(Parts<T, Flag::value>(left), tiles);
+    }
+  }
+
   // The delta rule's step for one chunk, as step(whether to split operands). It reads the state rounded, in any chunk,
   // since the gradients cancel only if they see what the sweeps saw. So where an error would last, what the rounding
   // took goes through the chunk apart: state -= (((residual K^T) * before) T * after) K.
   template <HalfWidth T, class Step>
   __device__ __forceinline__ void solve(Precision precision, const Tile<T>* k, const float* before, auto inverse,
                                         const float* after, const Step& step) {
-    if (precision == Precision::kPlain) return step(std::false_type{});
+    if constexpr (!kSerial) {
+      if (precision == Precision::kPlain) return step(std::false_type{});
+    }
     // A serial step has no registers for it, so there it waits in memory.
     std::conditional_t<kSerial, volatile uint32_t, uint32_t> correction[Sums::kCount / 2];
     if (precision == Precision::kFull) {
-      Sums sums;
-#pragma unroll
+      Sums sums{};
+#pragma unroll 1
       for (int panel = 0; panel < kPanels; ++panel) {
-        Rounded<T> pairs = rounded<T>(residual<T>(panels[panel]));
-        start_panel_product(sums, pairs, k[panel].rows(), panel);
+        start_adding_product(sums, rounded<T>(residual<T>(select(panel))), k[panel].rows());
         finish<0>(sums);
       }
       start_product(sums, rounded<T>(ColumnNumbers(before).times(sums)), inverse);
@@ -120,7 +162,11 @@ struct State {
 #pragma unroll
       for (int i = 0; i < Sums::kCount / 2; ++i) correction[i] = found.pairs[i / 4][i % 4];
     }
-    step(std::true_type{});
+    if constexpr (kSerial) {
+      step(precision != Precision::kPlain);
+    } else {
+      step(std::true_type{});
+    }
     if (precision == Precision::kFull) {
       Parts<T, false> found;
 #pragma unroll
@@ -130,11 +176,14 @@ struct State {
     }
   }
 
+  // Whether a sweep keeps what the gradients need: all but a summary do, and a wide state has none.
+  static __device__ __forceinline__ bool keeps(const Params& params) { return kWide || params.sweep.summarizes == 0; }
+
   // `residuals` are over [key panel][S, D], and start at the one that this is.
   template <HalfWidth T>
   __device__ __forceinline__ void keep_residuals(Residuals* residuals) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) store_residuals<T>(residuals[2 * panel], panels[panel]);
+#pragma unroll 1
+    for (int panel = 0; panel < kPanels; ++panel) store_residuals<T>(residuals[2 * panel], select(panel));
   }
 
   __device__ __forceinline__ void pin() {
@@ -155,28 +204,51 @@ __device__ __forceinline__ RowPair skip_of(const Params& params, int head, int p
 struct Share {
   int panel, head, segment;
   int64_t sequence;
+  bool reverses;
 
-  __device__ __forceinline__ Share(uint32_t block, const Inputs& in, uint32_t panels, uint32_t segments)
+  __device__ __forceinline__ Share(uint32_t block, const Params& params, uint32_t panels, bool reverses)
       : panel(block % panels),
-        head(block / panels % in.value_heads),
-        segment(block / panels / in.value_heads % segments),
-        sequence(block / panels / in.value_heads / segments) {}
+        head(block / panels % params.in.value_heads),
+        segment(block / panels / params.in.value_heads % params.split.segments),
+        sequence(block / panels / params.in.value_heads / params.split.segments),
+        reverses(reverses) {}
+
+  __device__ __forceinline__ int64_t stream(const Inputs& in) const { return sequence * in.value_heads + head; }
+
+  __device__ __forceinline__ StatePlace in_tensor(const Operand<4>& tensor, const Inputs& in) const {
+    float* origin = tensor.data == nullptr ? nullptr : address_of<float>(tensor, sequence, head, 0, panel * kChunk);
+    return {origin, tensor.strides[2], tensor.strides[3], in.key_size, in.value_size - panel * kChunk};
+  }
+
+  __device__ __forceinline__ StatePlace in_summary(const Params& params) const {
+    const Inputs& in = params.in;
+    const int64_t row = params.split.summary(stream(in), segment, reverses) * in.value_size + panel * kChunk;
+    return {params.work.segment_states + row * in.key_size, 1, in.key_size, in.key_size,
+            in.value_size - panel * kChunk};
+  }
+
+  // The state that the block starts from.
+  __device__ __forceinline__ StatePlace start(const Params& params) const {
+    if (params.split.links()) return in_summary(params);
+    return in_tensor(reverses ? params.dfinal_state : params.initial_state, params.in);
+  }
 };
 
-// A block's chunks, in the order that it meets them. A sequence is cut into equal segments; late ones may be empty.
-template <bool kReversed>
+// A block's chunks, in the order that it meets them.
 struct Range {
   int count;
+  int silent;   // the first so many have no outputs
   bool closes;  // its sequence
 
-  __device__ __forceinline__ Range(const Params& params, const Share& share) : heads_(params.in.value_heads) {
+  __device__ __forceinline__ Range(const Params& params, const Share& share)
+      : reverses_(share.reverses), heads_(params.in.value_heads) {
     const Sequence sequence(params.in.sequences, share.sequence);
-    const int each = ceil_div(sequence.chunks(), params.segments);
-    const int first = share.segment * each;
-    count = ptx::uniform(min(each, sequence.chunks() - first));
-    closes = first + count == sequence.chunks();
-    earliest_ = sequence.chunk(first);
-    latest_tokens_ = sequence.chunk(first + count - 1).tokens;
+    const Segment segment(sequence.chunks(), params.split, share.segment);
+    count = ptx::uniform(segment.count);
+    silent = ptx::uniform(segment.silent);
+    closes = segment.first + count == sequence.chunks();
+    earliest_ = sequence.chunk(segment.first);
+    latest_tokens_ = sequence.chunk(segment.first + count - 1).tokens;
     earliest_record_ = static_cast<uint32_t>(earliest_.slot * heads_ + share.head);
   }
 
@@ -190,20 +262,25 @@ struct Range {
   __device__ __forceinline__ uint32_t record(int item) const { return earliest_record_ + chunk(item) * heads_; }
 
  private:
-  __device__ __forceinline__ int chunk(int item) const { return kReversed ? count - 1 - item : item; }
+  __device__ __forceinline__ int chunk(int item) const { return reverses_ ? count - 1 - item : item; }
 
+  bool reverses_;
   int heads_;
   Place earliest_;
   int latest_tokens_;
   uint32_t earliest_record_;
 };
 
-// Loads a range's chunks in turn. Panels past the last of v load as zeros.
-template <HalfWidth T, int kPanels, bool kSolves, bool kReversed, bool kQueries>
+// Loads a range's chunks in turn, with queries from item `first_query` on. Panels past the last of v load as zeros.
+template <HalfWidth T, int kPanels, bool kSolves>
 class Feed {
  public:
-  __device__ __forceinline__ Feed(const Params& params, const Share& share, const Range<kReversed>& range)
-      : params_(params), share_(share), range_(range), key_head_(share.head / params.group) {}
+  __device__ __forceinline__ Feed(const Params& params, const Share& share, const Range& range, int first_query)
+      : params_(params),
+        share_(share),
+        range_(range),
+        key_head_(share.head / params.group),
+        first_query_(first_query) {}
 
   __device__ __forceinline__ void load(auto& stage, int item) {
     if (kHopperPath && kSolves && item % 32 == 0) look_ahead(item);
@@ -211,8 +288,8 @@ class Feed {
     Loader::start(trims ? stage.untrimmed : stage.landed, [&](Loader& loader) { list(loader, stage, item); });
     if (trims) {  // at most once in a range
       stage.untrimmed.wait(0);
-      Loader::trim(stage.k, 2 * kPanels + (kReversed && !kSolves ? 2 : 1), range_[item].tokens);
-      if constexpr (kQueries) ptx::named_arrive(kTrimBarrier, 2 * kGroupThreads);
+      Loader::trim(stage.k, 2 * kPanels + (share_.reverses && !kSolves ? 2 : 1), range_[item].tokens);
+      if (item >= first_query_) ptx::named_arrive(kTrimBarrier, 2 * kGroupThreads);
       if (Loader::leads()) stage.landed.arrive();
     }
     if constexpr (!kHopperPath) {
@@ -240,14 +317,14 @@ class Feed {
 #pragma unroll(kHopperPath ? kPanels : 1)
     for (int panel = 0; panel < kPanels; ++panel) {
       copier.panel(stage.k[panel], in.k, maps.k, place, key_head_, panel, in.key_size);
-      if constexpr (kQueries) copier.panel(stage.q[panel], in.q, maps.q, place, key_head_, panel, in.key_size);
+      if (item >= first_query_) copier.panel(stage.q[panel], in.q, maps.q, place, key_head_, panel, in.key_size);
     }
-    copier.panel(stage.values, kReversed ? params_.dout : in.v, kReversed ? maps.dout : maps.v, place, share_.head,
-                 share_.panel, in.value_size);
+    copier.panel(stage.values, share_.reverses ? params_.dout : in.v, share_.reverses ? maps.dout : maps.v, place,
+                 share_.head, share_.panel, in.value_size);
     copier.whole(&stage.scalars, params_.work.scalars + record);
     if constexpr (kSolves) {
       copier.whole(stage.inverse, params_.work.inverse + 2 * record, 1 + (splits_ >> item % 32 & 1));
-    } else if (kReversed && params_.skip.data != nullptr) {
+    } else if (share_.reverses && params_.skip.data != nullptr) {
       copier.panel(stage.x, in.v, maps.v, place, share_.head, share_.panel, in.value_size);
     }
   }
@@ -260,8 +337,9 @@ class Feed {
 
   const Params& params_;
   const Share& share_;
-  const Range<kReversed>& range_;
+  const Range& range_;
   int key_head_;
+  int first_query_;
   uint32_t splits_ = 0;  // a bit for each of 32 items
 };
 

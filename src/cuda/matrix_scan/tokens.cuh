@@ -76,6 +76,24 @@ struct Sequence {
   }
 };
 
+// Some of a sequence's chunks. Late segments may be empty.
+struct Segment {
+  int first, count;
+  int silent = 0;  // how many of them it only catches up on
+
+  __device__ __forceinline__ Segment(int chunks, const Split& split, int index) {
+    const int each = ceil_div(chunks, split.segments);
+    first = min(index * each, chunks);
+    count = min(each, chunks - first);
+    if (split.lead > 0) {
+      const int boundary = chunks * split.lead / Split::kShares;
+      first = 0;
+      count = index == 0 ? boundary : chunks;
+      silent = index == 0 ? 0 : boundary;
+    }
+  }
+};
+
 __device__ __forceinline__ Place place_of_slot(const Sequences& all, uint32_t slot) {
   uint32_t low = 0;
   if (all.bounds == nullptr) {
@@ -96,24 +114,22 @@ class Incoming {
  public:
   template <int kRank, class... Index>
   __device__ __forceinline__ explicit Incoming(const Operand<kRank>& tensor, Index... index) {
-    const int more_halves = tensor.type == FloatType::kFloat32 ? 1 : 0;
-    const uint16_t* halves = static_cast<const uint16_t*>(tensor.data) + (offset_of(tensor, index...) << more_halves);
-    if (tensor.data != nullptr) {
-      low_ = halves[0];
-      high_ = halves[more_halves];
-    }
+    const int64_t offset = offset_of(tensor, index...);
+    const bool is_wide = tensor.type == FloatType::kFloat32;
+    if (tensor.data != nullptr && is_wide) wide_ = static_cast<const uint32_t*>(tensor.data)[offset];
+    if (tensor.data != nullptr && !is_wide) half_ = static_cast<const uint16_t*>(tensor.data)[offset];
   }
 
   template <int kRank>
   __device__ __forceinline__ float get(const Operand<kRank>& tensor, float absent) const {
-    const float wide = __uint_as_float(high_ << 16 | (tensor.type == FloatType::kFloat32 ? low_ : 0));
-    const float half = ptx::to_float(Float16{static_cast<uint16_t>(low_)});
+    const float wide = __uint_as_float(half_ << 16 | wide_);
+    const float half = ptx::to_float(Float16{static_cast<uint16_t>(half_)});
     return tensor.data == nullptr ? absent : tensor.type == FloatType::kFloat16 ? half : wide;
   }
 
  private:
-  uint32_t low_ = 0;
-  uint32_t high_ = 0;
+  uint32_t half_ = 0;
+  uint32_t wide_ = 0;
 };
 
 struct GateInputs {
