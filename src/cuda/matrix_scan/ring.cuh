@@ -130,7 +130,7 @@ class Ring {
   }
 
   // ...calls this before it reads the item's scores or query_in, and for every item if they are scored...
-  __device__ __forceinline__ void wait_for_scores() const { ptx::named_wait(kScoresBarrier, kPairThreads); }
+  __device__ __forceinline__ void wait_for_scores() const { pair_up(kScoresBarrier); }
 
   // ...and gives up the last. On the portable path it stays until the copiers have read that one's results.
   __device__ __forceinline__ void close() const {
@@ -194,7 +194,7 @@ class Ring {
     if (place.tokens > 0) {
 #pragma unroll
       for (int i = 0; i < kChunk / kRows; ++i) rows.of[i] = stage.values.template at<uint4>(row + kRows * i, within);
-      Loader::meet();
+      if constexpr (kHopperPath) Loader::meet();  // with cp.async a thread loads over just what it has read here
     }
     return [=, &tensor] {
       const int column = panel * kChunk + within;
@@ -261,9 +261,19 @@ class Ring {
   static constexpr int kStageBytes = sweep_stage_bytes(kPanels, kSolves, kBackward, kHopperPath);
 
   static constexpr int kScoresBarrier = 2;
-  static constexpr int kPairThreads = 2 * kGroupThreads;
+  static constexpr int kStagesBarrier = 3;
 
-  static __device__ __forceinline__ void meet() { ptx::named_wait(3, kPairThreads); }
+  // The chain and one other warpgroup. On the portable path they are the whole block, and use its own barrier, since
+  // racecheck reports hazards across named ones there.
+  static __device__ __forceinline__ void pair_up(int barrier) {
+    if constexpr (kHopperPath) {
+      ptx::named_wait(barrier, 2 * kGroupThreads);
+    } else {
+      __barrier_sync(0);
+    }
+  }
+
+  static __device__ __forceinline__ void meet() { pair_up(kStagesBarrier); }
 
   __device__ __forceinline__ Stage& stage(int index) const {
     return *reinterpret_cast<Stage*>(&shared_memory<char>() + index * kStageBytes);
