@@ -40,6 +40,22 @@ TEST(MatrixScanCudaPlan, EveryKernelFitsItsDevice) {
   }
 }
 
+TEST(MatrixScanCudaPlan, AFewShortSequencesTakeOneLaunchAndNoWorkspace) {
+  const auto is_one_launch = [](const Call& call, const Device& device = kH100) {
+    const ChunkPlan plan = plan_forward(call, device);
+    EXPECT_EQ(plan.workspace_bytes == 0, plan.steps.size() == 1);
+    return plan.steps.size() == 1;
+  };
+  EXPECT_TRUE(is_one_launch(call_of(1, 256, 6, 64)));
+  EXPECT_TRUE(is_one_launch(call_of(2, 192, 32, 128)));
+  EXPECT_TRUE(is_one_launch(call_of(2, 256, 32, 128, false)));
+  EXPECT_FALSE(is_one_launch(call_of(1, 257, 6, 64)));
+  EXPECT_FALSE(is_one_launch(call_of(2, 193, 32, 128)));
+  EXPECT_FALSE(is_one_launch(call_of(3, 192, 32, 128)));
+  EXPECT_FALSE(is_one_launch(call_of(1, 64, 6, 256)));
+  EXPECT_FALSE(is_one_launch(call_of(1, 64, 6, 64), kConsumer));
+}
+
 TEST(MatrixScanCudaPlan, TimeIsSplitOnlyForFewLongSequences) {
   const auto segments = [](const Call& call) { return plan_forward(call, kH100).call.params.split.segments; };
   EXPECT_EQ(segments(call_of(1, 32768, 8, 128)), 8);

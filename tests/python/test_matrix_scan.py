@@ -331,11 +331,12 @@ def test_cpu_bits_do_not_depend_on_the_thread_count(scan):
     [
         {"sizes": (40, 40), "length": 330},
         {"sizes": (128, 72), "length": 290, "lengths": [270, 11]},
+        {"sizes": (128, 64), "length": 190, "lengths": [140, 0, 30]},
         {"sizes": (192, 64), "length": 160, "lengths": [150, 0, 5]},
         {"sizes": (72, 16), "length": 530, "heads": 1},
         {"sizes": (56, 16), "length": 2000, "heads": 1, "without": ("z",)},
     ],
-    ids=["64_keys", "128_keys", "256_keys", "catching_up", "linked"],
+    ids=["64_keys", "128_keys", "one_launch", "256_keys", "catching_up", "linked"],
 )
 def test_paths_agree_when_every_stage_is_used_again(scan, shape):
     """For the sanitizers, so it needs no reference. The delta rule's chunks are rounded in each of the three ways."""

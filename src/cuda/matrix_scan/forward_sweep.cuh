@@ -5,6 +5,7 @@
 // and without the solve N = V.
 #pragma once
 
+#include "cuda/matrix_scan/prepare.cuh"
 #include "cuda/matrix_scan/sweep.cuh"
 
 namespace sf::cuda::matrix_scan {
@@ -16,6 +17,7 @@ struct ForwardSweep {
   using Item = typename Buffers::Item;
   static constexpr bool kSerial = State<kPanels>::kSerial;
   static constexpr bool kCatchesUp = can_catch_up(kPanels, kHopperPath);
+  static constexpr bool kCanPrepare = can_prepare(kPanels, kHopperPath);
 
   // Turns S^T K^T, which is complete but for kPending later products, into N^T, which is then under way.
   template <int kPending>
@@ -165,8 +167,26 @@ struct ForwardSweep {
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 
-  static __device__ __forceinline__ void serve_outputs(auto duties, const Params& params, const Share& share,
+  // The scorers do the prepare kernel's work for a short sequence.
+  static __device__ __forceinline__ void prepare(const Params& params, const Share& share, const Range& range,
+                                                 const Buffers& ring) {
+    ring.template fill_stages<Inverter>(range.count, [&](Stage& stage, int item, Inverter* inverter) SF_INLINE {
+      Place place = range[item];
+      place.opens = item == 0;
+      if constexpr (kSolves) {
+        prepare_delta_chunk<T>(params, place, share.head, stage.scalars, stage.inverse, *inverter);
+      } else {
+        prepare_ssd_chunk(params.in.gates, place, share.head, stage.scalars);
+      }
+    });
+  }
+
+  template <class Duties>
+  static __device__ __forceinline__ void serve_outputs(Duties duties, const Params& params, const Share& share,
                                                        const Range& range, Buffers& ring) {
+    if constexpr (kCanPrepare && Duties::kScores) {
+      if (params.sweep.prepares) prepare(params, share, range, ring);
+    }
     const int silent = kCatchesUp ? range.silent : 0;
     Feed<T, kPanels, kSolves> feed(params, share, range, silent);
     const auto ready = [&](Stage& stage, int item) SF_INLINE {
@@ -193,6 +213,7 @@ struct ForwardSweep {
     const auto chain = [&]() SF_INLINE {
       State<kPanels> state{};
       state.load(share.start(params));
+      if (kCanPrepare && params.sweep.prepares) ring.wait_for_scores();
       int index = 0;
       if constexpr (kCatchesUp) {
 #pragma unroll 1

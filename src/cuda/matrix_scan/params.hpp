@@ -156,6 +156,7 @@ struct Split {
 struct Sweep {
   int32_t stages = 1;
   int32_t summarizes = 0;  // it finds each segment's S0, D0 and M, and keeps nothing else
+  int32_t prepares = 0;    // each chunk has a stage to itself, and is prepared there and not in the workspace
 };
 
 inline constexpr int kLinkKeys = 2 * kChunk;  // at most
@@ -188,6 +189,7 @@ constexpr int sweep_stage_bytes(int key_panels, bool solves, bool backward, bool
 }
 constexpr int sweep_score_bytes(bool solves, bool hopper) { return (hopper ? 2 : 1) * (solves ? 2 : 1) * kTileBytes; }
 constexpr bool can_catch_up(int key_panels, bool hopper) { return hopper && key_panels <= 2; }
+constexpr bool can_prepare(int key_panels, bool hopper) { return hopper && key_panels <= 2; }
 constexpr int gradient_bytes(bool solves, bool hopper) {
   return (hopper ? (solves ? 222 : 208) : solves ? 99 : 91) * 1024;
 }

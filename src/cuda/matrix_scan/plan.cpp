@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <utility>
 
 #include "core/error.hpp"
 
@@ -54,6 +55,13 @@ class Planner {
         in_(plan.call.params.in),
         records_(in_.sequences.slots() * in_.value_heads),
         streams_(in_.sequences.count * in_.value_heads) {}
+
+  // Whether the outputs kernel can prepare its own chunks, which spares the host a launch and the workspace. Its blocks
+  // take longer then, so they must all run at once.
+  bool is_short() const {
+    return can_prepare(in_.key_panels(), plan_.hopper) && in_.sequences.length <= int64_t{kChunk} * stages_of(false) &&
+           streams_ * in_.value_panels() <= device_.multiprocessors;
+  }
 
   void prepare() {
     plan_.scalars = plan_.reserve<Scalars>(records_);
@@ -115,7 +123,9 @@ class Planner {
   }
 
   void gradients() {
-    plan_.gate_terms = plan_.reserve<GateTerms>(records_ * in_.key_pairs());
+    static_assert(sizeof(GateTerms) <= sizeof(StoredTile));  // they take the place of T, which only the sweeps read
+    plan_.gate_terms = plan_.call.solves ? Scratch<GateTerms>{plan_.inverse.offset}
+                                         : plan_.reserve<GateTerms>(records_ * in_.key_pairs());
     plan_.rate_terms = plan_.reserve<float>(plan_.slices * 2 * records_);
     const int64_t blocks = std::min<int64_t>(in_.sequences.slots() * in_.heads, device_.multiprocessors);
     add(plan_.hopper ? "matrix_scan/gradients_sm90" : "matrix_scan/gradients", name("gradients"), blocks,
@@ -123,10 +133,20 @@ class Planner {
     add(kGateImage, "sf_chunk_gate_gradients", ceil_div(32 * records_, kRowThreads), kRowThreads, 0);
   }
 
+  void finish() { plan_.workspace_bytes = std::max(plan_.workspace_bytes, borrowed_end_); }
+
  private:
   // The shares at which both segments end together, given what a chunk costs with and without its outputs.
   static constexpr int32_t kDeltaLead = 12;
   static constexpr int32_t kSsdLead = 11;
+
+  // For an array that is dead before any later step runs: what those reserve may lie over it.
+  template <class T>
+  Scratch<T> borrow(int64_t count) {
+    const Scratch<T> part = plan_.reserve<T>(count);
+    borrowed_end_ = std::max(borrowed_end_, std::exchange(plan_.workspace_bytes, part.offset));
+    return part;
+  }
 
   void summarize() {
     const Split& split = plan_.call.params.split;
@@ -134,7 +154,7 @@ class Planner {
     const int map_panels = plan_.call.solves ? in_.key_panels() : 0;
     const int64_t columns = segments * split.directions * in_.key_size;
     plan_.segment_states = plan_.reserve<float>(columns * in_.value_size);
-    if (plan_.call.solves) plan_.segment_maps = plan_.reserve<float>(columns * in_.key_size);
+    if (plan_.call.solves) plan_.segment_maps = borrow<float>(columns * in_.key_size);
     add_sweep("sweeps", segments * (split.directions * in_.value_panels() + map_panels), true);
     plan_.steps.back().sweep.summarizes = 1;
     add(kLinkImage, plan_.call.solves ? "sf_chunk_delta_link" : "sf_chunk_ssd_link",
@@ -156,17 +176,23 @@ class Planner {
     plan_.steps.push_back({image, std::move(kernel), shape, {.stages = stages}});
   }
 
-  // The last sweep names the plan. cp.async's loads are all waited for together, so a third stage would gain nothing.
-  void add_sweep(const char* stem, int64_t blocks, bool backward) {
-    const bool solves = plan_.call.solves;
-    const auto bytes = [&](int stages) {
-      return stages * sweep_stage_bytes(in_.key_panels(), solves, backward, plan_.hopper) +
-             sweep_score_bytes(solves, plan_.hopper);
-    };
+  int sweep_bytes(int stages, bool backward) const {
+    return stages * sweep_stage_bytes(in_.key_panels(), plan_.call.solves, backward, plan_.hopper) +
+           sweep_score_bytes(plan_.call.solves, plan_.hopper);
+  }
+
+  // cp.async's loads are all waited for together, so a third stage would gain nothing.
+  int stages_of(bool backward) const {
     int stages = plan_.hopper ? 4 : 2;
-    while (stages > 1 && bytes(stages) > device_.shared_bytes) --stages;
+    while (stages > 1 && sweep_bytes(stages, backward) > device_.shared_bytes) --stages;
+    return stages;
+  }
+
+  // The last sweep names the plan.
+  void add_sweep(const char* stem, int64_t blocks, bool backward) {
+    const int stages = stages_of(backward);
     plan_.kernel = name(stem, concat("_k", in_.key_panels() * kChunk));
-    add(image(backward), plan_.kernel, blocks, sweep_threads(plan_.hopper), bytes(stages), stages);
+    add(image(backward), plan_.kernel, blocks, sweep_threads(plan_.hopper), sweep_bytes(stages, backward), stages);
   }
 
   ChunkPlan& plan_;
@@ -174,6 +200,7 @@ class Planner {
   const Inputs& in_;
   int64_t records_;  // chunks times value heads
   int64_t streams_;  // sequences times value heads
+  size_t borrowed_end_ = 0;
 };
 
 ChunkPlan start_plan(const Call& call, const Device& device) {
@@ -285,9 +312,15 @@ void clear_spare_tokens(const Stream& stream, const ClearParams& spare, const De
 ChunkPlan plan_forward(const Call& call, const Device& device) {
   ChunkPlan plan = start_plan(call, device);
   Planner planner(plan, device);
+  if (planner.is_short()) {
+    planner.outputs();
+    plan.steps.back().sweep.prepares = 1;
+    return plan;
+  }
   planner.prepare();
   planner.split_time();
   planner.outputs();
+  planner.finish();
   return plan;
 }
 
@@ -305,6 +338,7 @@ ChunkPlan plan_backward(const Call& call, const Device& device) {
   }
   planner.sweeps();
   planner.gradients();
+  planner.finish();
   return plan;
 }
 

@@ -179,6 +179,18 @@ class Ring {
     }
   }
 
+  // Where there are no more items than stages, the scorers may first call fill(stage, item, scratch), a warp for each
+  // item. The chain then starts with a wait_for_scores().
+  template <class Scratch, class Fill>
+  __device__ __forceinline__ void fill_stages(int items, const Fill& fill) const {
+    static_assert(kWarpgroupWarps * sizeof(Scratch) <= sweep_score_bytes(true, kHopperPath));
+    const int item = ptx::uniform(ptx::warp_in_group());
+    if (item < items) fill(stage(item), item, reinterpret_cast<Scratch*>(scores()) + item);
+    __syncwarp();
+    fence_for_products();
+    wait_for_scores();
+  }
+
   // For take(): moves the results that lie inside `tensor` there. If `finishes`, they go through
   // finish(token, column, eight elements).
   template <class Finish>

@@ -283,7 +283,7 @@ class Feed {
         first_query_(first_query) {}
 
   __device__ __forceinline__ void load(auto& stage, int item) {
-    if (kHopperPath && kSolves && item % 32 == 0) look_ahead(item);
+    if (kHopperPath && kSolves && item % 32 == 0 && !params_.sweep.prepares) look_ahead(item);
     const bool trims = is_trimmed(item);
     Loader::start(trims ? stage.untrimmed : stage.landed, [&](Loader& loader) { list(loader, stage, item); });
     if (trims) {  // at most once in a range
@@ -321,6 +321,7 @@ class Feed {
     }
     copier.panel(stage.values, share_.reverses ? params_.dout : in.v, share_.reverses ? maps.dout : maps.v, place,
                  share_.head, share_.panel, in.value_size);
+    if (can_prepare(kPanels, kHopperPath) && params_.sweep.prepares) return;
     copier.whole(&stage.scalars, params_.work.scalars + record);
     if constexpr (kSolves) {
       copier.whole(stage.inverse, params_.work.inverse + 2 * record, 1 + (splits_ >> item % 32 & 1));
