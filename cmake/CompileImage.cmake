@@ -2,6 +2,7 @@
 # SYMBOL in STEM.cpp. With STRICT a fault in the report is an error; another nvcc may find some that CI's does not.
 cmake_minimum_required(VERSION 3.24)
 set(report "")
+set(nvcc ${NVCC} ${FLAGS} -Werror=all-warnings)
 set(depfile -MF ${STEM}.d -MT ${STEM}.cpp)
 
 function(run)
@@ -13,9 +14,8 @@ function(run)
   set(report "${report}${output}" PARENT_SCOPE)
 endfunction()
 
-# The source and those of its headers that are ours.
-function(list_inputs result)
-  run(${NVCC} ${FLAGS} -arch=compute_90 -M ${depfile} ${SOURCE})
+# The source and those of its headers that are ours, from STEM.d.
+function(read_inputs result)
   file(READ ${STEM}.d rule)
   separate_arguments(files UNIX_COMMAND "${rule}")
   set(inputs ${SOURCE})
@@ -28,60 +28,67 @@ function(list_inputs result)
   set(${result} ${inputs} PARENT_SCOPE)
 endfunction()
 
-# Writes STEM.80.ptx. Compiling to PTX takes several times as long as assembling it, so this is Hopper's PTX without
-# the instructions that cuda/ptx/ leaves out on older cards, unless other code asks which card it is compiled for.
-function(write_ampere_ptx)
-  list_inputs(inputs)
+# Writes STEM.80.ptx as Hopper's PTX without the instructions that cuda/ptx/ leaves out on older cards, which saves
+# compiling the source again. It writes nothing if other code of ours asks which card it is compiled for.
+function(derive_ampere_ptx)
+  file(REMOVE ${STEM}.80.ptx)
+  read_inputs(inputs)
   list(FILTER inputs EXCLUDE REGEX "/cuda/ptx/(grid|prefetch)\\.cuh$")
   foreach(input IN LISTS inputs)
     file(STRINGS ${input} questions REGEX "__CUDA_ARCH__")
     if(questions)
-      run(${NVCC} ${FLAGS} -Werror=all-warnings -arch=compute_80 -ptx ${SOURCE} -o ${STEM}.80.ptx)
       return()
     endif()
   endforeach()
   file(READ ${STEM}.90.ptx ptx)
   string(REPLACE ".target sm_90" ".target sm_80" ptx "${ptx}")
-  foreach(instruction griddepcontrol. cp.async.bulk.prefetch.)
+  foreach(instruction griddepcontrol.wait griddepcontrol.launch_dependents cp.async.bulk.prefetch.L2.global)
     string(REPLACE ${instruction} "// ${instruction}" ptx "${ptx}")
   endforeach()
   file(WRITE ${STEM}.80.ptx "${ptx}")
 endfunction()
 
+# Writes STEM.ARCH.cubin. ptxas refuses derived PTX that still holds an instruction of Hopper's, such as one that the
+# compiler or a CUDA header chose, and the source is then compiled for Ampere after all.
+function(assemble arch)
+  set(command ${nvcc} -Xptxas=-v -arch=sm_${arch} -cubin -o ${STEM}.${arch}.cubin)
+  if(arch MATCHES "^8")
+    execute_process(COMMAND ${command} ${STEM}.80.ptx
+                    RESULT_VARIABLE failed OUTPUT_VARIABLE output ERROR_VARIABLE output)
+    if(failed)
+      run(${nvcc} -arch=compute_80 -ptx ${SOURCE} -o ${STEM}.80.ptx)
+      run(${command} ${STEM}.80.ptx)
+    else()
+      string(APPEND report "${output}")
+    endif()
+  else()
+    run(${command} ${STEM}.90.ptx)
+  endif()
+  set(report "${report}" PARENT_SCOPE)
+endfunction()
+
 # The PTX that is embedded is Hopper's: the host lets kernels overlap on later cards, and only that form waits for the
 # kernel before it.
 function(compile)
-  set(older ${ARCHS})
-  list(FILTER older INCLUDE REGEX "^8")
-  if(older)
-    run(${NVCC} ${FLAGS} -Werror=all-warnings -arch=compute_90 -ptx ${SOURCE} -o ${STEM}.90.ptx)
-    write_ampere_ptx()
+  if(ARCHS STREQUAL "90a")
+    run(${nvcc} -gencode=arch=compute_90a,code=sm_90a -fatbin -Xfatbin=-compress-all -Xptxas=-v -MD ${depfile} ${SOURCE}
+        -o ${STEM}.fatbin)
+  else()
+    run(${nvcc} -arch=compute_90 -ptx -MD ${depfile} ${SOURCE} -o ${STEM}.90.ptx)
+    derive_ampere_ptx()
     foreach(arch IN LISTS ARCHS)
-      set(form 90)
-      if(arch IN_LIST older)
-        set(form 80)
-      endif()
-      run(${NVCC} ${FLAGS} -Werror=all-warnings -Xptxas=-v -arch=sm_${arch} -cubin ${STEM}.${form}.ptx
-          -o ${STEM}.${arch}.cubin)
+      assemble(${arch})
       list(APPEND parts --image3=kind=elf,sm=${arch},file=${STEM}.${arch}.cubin)
     endforeach()
     run(${FATBINARY} --create=${STEM}.fatbin -64 -compress-all ${parts} --image3=kind=ptx,sm=90,file=${STEM}.90.ptx)
-  else()
-    if(ARCHS STREQUAL "90a")
-      set(targets -gencode=arch=compute_90a,code=sm_90a)
-    else()
-      list(TRANSFORM ARCHS PREPEND -gencode=arch=compute_90,code=sm_ OUTPUT_VARIABLE targets)
-      list(APPEND targets -gencode=arch=compute_90,code=compute_90)
-    endif()
-    run(${NVCC} ${FLAGS} ${targets} -fatbin -Xfatbin=-compress-all -Xptxas=-v -Werror=all-warnings -MD ${depfile}
-        ${SOURCE} -o ${STEM}.fatbin)
   endif()
   file(WRITE ${STEM}.log "${report}")
 endfunction()
 
 # Images do not depend on the host, so builds for several can share a folder of them, named by all that went in.
 function(compile_through_cache)
-  list_inputs(inputs)
+  run(${nvcc} -arch=compute_90 -M ${depfile} ${SOURCE})
+  read_inputs(inputs)
   execute_process(COMMAND ${NVCC} --version OUTPUT_VARIABLE key)
   string(REPLACE ${INCLUDE} "" key "${key}${FLAGS}${ARCHS}")
   foreach(input IN LISTS inputs CMAKE_CURRENT_FUNCTION_LIST_FILE)

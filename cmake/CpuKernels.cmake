@@ -21,7 +21,11 @@ function(seqfuse_compile_per_isa name objects)
     target_link_libraries(${name}_${isa} PRIVATE seqfuse_options)
     target_compile_definitions(${name}_${isa} PRIVATE
       SF_ISA=${isa} HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_STATIC_DEFINE ${SEQFUSE_HIGHWAY_${isa}})
-    if(isa STREQUAL "neon")
+    if(isa STREQUAL "avx512")
+      # GCC warns of its own intrinsics, and a precompiled header loses the pragmas with which Highway silences that.
+      # The other instruction sets check the same sources.
+      target_compile_options(${name}_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+    elseif(isa STREQUAL "neon")
       # GCC's first scheduling pass hoists a register tile's loads until the tile spills.
       target_compile_options(${name}_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
       # Highway 1.0.3 marks its functions +crypto, and GCC then cannot inline them into an implicit constructor.

@@ -5,7 +5,8 @@
 #   scripts/build-wheel.sh linux-x86_64 | linux-aarch64 | windows-x64
 #
 # The compilers and the target's Python come from conda-forge, through micromamba, and stay in build-tools/.
-# CMAKE_ARGS adds options. The build folder is build-TARGET/.
+# CMAKE_ARGS adds options. The build folder is build-TARGET/, and the targets share their GPU kernels through
+# build-images/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
@@ -26,9 +27,10 @@ if [ ! -x "$tools/venv/bin/abi3audit" ]; then
   python3 -m venv "$tools/venv"
   "$tools/venv/bin/pip" install --quiet "scikit-build-core>=0.11" cmake ninja wheel auditwheel abi3audit
 fi
-export PATH=$tools/venv/bin:$PATH
+export PATH=$tools/venv/bin:$PATH CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
-options=(-DSEQFUSE_CUDA=ON "-DSEQFUSE_NVCC=$tools/cuda/bin/nvcc" "-DSEQFUSE_TARGET_PYTHON=$python")
+options=(-DSEQFUSE_CUDA=ON "-DSEQFUSE_NVCC=$tools/cuda/bin/nvcc" "-DSEQFUSE_CUDA_CACHE=$PWD/build-images"
+  "-DSEQFUSE_TARGET_PYTHON=$python")
 if [ "$target" = windows-x64 ]; then
   install_packages clang-19 lld-19 g++-mingw-w64-x86-64-posix
   # NumPy and pip are for scripts/test-windows.sh.
@@ -37,7 +39,7 @@ if [ "$target" = windows-x64 ]; then
 else
   processor=${target#linux-}
   CONDA_OVERRIDE_GLIBC=2.28 conda_environment "$python" --platform $platform python=3.10
-  conda_environment "$tools/$target" "gxx_impl_$platform=13" "sysroot_$platform=2.28"
+  conda_environment "$tools/$target" "gxx_impl_$platform=14" "sysroot_$platform=2.28"
   compilers=$tools/$target/bin/$processor-conda-linux-gnu
   options+=(-DCMAKE_SYSTEM_NAME=Linux "-DCMAKE_SYSTEM_PROCESSOR=$processor" "-DCMAKE_C_COMPILER=$compilers-gcc"
     "-DCMAKE_CXX_COMPILER=$compilers-g++")
@@ -58,6 +60,8 @@ if [ "$target" != windows-x64 ]; then
   echo "It needs $needed"
   [[ $needed =~ ^manylinux_2_([0-9]+)_ ]] && [ "${BASH_REMATCH[1]}" -le 28 ] || { echo "That is more than $tag" >&2 && exit 1; }
 fi
+size=$(stat --format %s "$wheel")
+[ "$size" -le 40000000 ] || { echo "It has $size bytes, and a wheel may have 40 MB" >&2 && exit 1; }
 mkdir -p dist
 cp "$wheel" dist/
-step "Built $(du -h "dist/$(basename "$wheel")")"
+step "Built dist/$(basename "$wheel"), $size bytes"

@@ -1,4 +1,7 @@
-# Functions that the other scripts share. Source this file.
+# What the other scripts share. Source this file.
+
+build_packages=(g++ cmake ninja-build libhwy-dev libdlpack-dev libgtest-dev libgmock-dev python3-dev python3-venv)
+arm_packages=(g++-aarch64-linux-gnu qemu-user googletest)
 
 step() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
 
@@ -25,5 +28,6 @@ conda_environment() {
   [ ! -s "$1/conda-meta/history" ] || return 0
   command -v micromamba >/dev/null || { echo "This needs micromamba, which conda-forge has" >&2 && return 1; }
   step "Installing ${*:2}"
-  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@"
+  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@" ||
+    { echo "micromamba could not install ${*:2}" >&2 && return 1; }
 }

@@ -5,6 +5,7 @@
 #
 #   tests       the Python tests marked gpu, but not large, and the C++ test programs under build/tests/gpu
 #   portable    the same Python tests on the portable kernels, for the operators that have Hopper ones as well
+#   ptx         the same Python tests on kernels that the driver compiles from PTX, as on a card newer than the build
 #   large       the tests that need most of the GPU's memory, alone
 #   memcheck    compute-sanitizer on the tests marked sanitize; so are racecheck, synccheck and initcheck
 #   bench       seqfuse bench on the cases of -c (default: all)
@@ -44,6 +45,13 @@ check_portable() {
   SEQFUSE_CUDA_PATH=portable limited "${pytest[@]}" -m "gpu and not large" -n "${WORKERS:-4}" \
     tests/python/test_{delta_rule,ssd,matrix_scan,fla_compat}*.py
 }
+
+check_ptx() (
+  copy=$(mktemp -d)
+  trap 'rm -rf "$copy"' EXIT
+  limited "$python" scripts/keep_ptx.py "$copy" &&
+    PYTHONPATH=$copy${PYTHONPATH:+:$PYTHONPATH} limited "${pytest[@]}" -m "gpu and not large" -n "${WORKERS:-4}"
+)
 
 check_large() {
   local no_test_matched=5

@@ -15,16 +15,10 @@ lint_clang-format() { sources '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs
 lint_ruff() { ruff format --check --diff --quiet && ruff check; }
 lint_mypy() { mypy; }
 
-# A SIMD source is built once per instruction set and checked for one. Sources outside the build, such as the
-# examples, borrow the flags of a neighbour. nvcc's own warnings are the check of .cu files, and g++'s that of the
-# Ascend code, which needs headers that the default build lacks.
+# Sources outside the build borrow the flags of a neighbour. nvcc's own warnings are the check of .cu files, and g++'s
+# that of the Ascend code, which needs headers that the default build lacks.
 lint_clang-tidy() {
-  mkdir -p build/tidy
-  python3 -c '
-import json, sys
-commands = sorted(json.load(sys.stdin), key=lambda entry: "SF_ISA=avx2" in entry["command"])
-json.dump(list({entry["file"]: entry for entry in commands}.values()), sys.stdout)
-' <build/compile_commands.json >build/tidy/compile_commands.json || return
+  python3 scripts/tidy_commands.py build || return
   sources '*.c' '*.cpp' ':!tests/ascend' | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build/tidy --quiet 2>&1 |
     { grep -Ev '^[0-9]+ warnings? generated' || true; }
 }

@@ -8,7 +8,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
 
-install_packages g++ cmake ninja-build ccache libhwy-dev libdlpack-dev libgtest-dev libgmock-dev python3-dev python3-venv
+install_packages "${build_packages[@]}"
 
 if [ ! -x .venv/bin/pip ]; then
   step "Creating .venv"
@@ -24,7 +24,6 @@ fi
 step "Building seqfuse and installing it with its Python packages (minutes, the first time)"
 command -v nvcc >/dev/null || [ -x "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" ] ||
   echo "nvcc was not found, so this build is CPU-only"
-if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
 pip install --no-build-isolation --no-compile --constraint scripts/constraints.txt --config-settings build-dir=build \
   ".[${1:-bench}]" | { grep --line-buffered -v '^Requirement already satisfied' || true; }
 seqfuse --version

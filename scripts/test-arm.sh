@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 source scripts/common.sh
 export PATH=$PWD/.venv/bin:$PATH
 
-install_packages g++-aarch64-linux-gnu qemu-user googletest
+install_packages "${arm_packages[@]}"
 
 step "Building for AArch64"
 cmake -S . -B build-arm -G Ninja --toolchain cmake/aarch64-linux-gnu.cmake --log-level WARNING \

@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
 # Sets everything up, then runs the C++ and Python tests: on each instruction set of this CPU, and on a GPU if there
-# is one. Arguments go to pytest.
+# is one.
+#
+#   scripts/test.sh [--no-setup] [PYTEST ARGUMENT ...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
 
-CMAKE_ARGS="-DSEQFUSE_TESTS=ON ${CMAKE_ARGS:-}" scripts/setup.sh test
+if [ "${1:-}" = --no-setup ]; then
+  shift
+else
+  CMAKE_ARGS="-DSEQFUSE_TESTS=ON ${CMAKE_ARGS:-}" scripts/setup.sh test
+fi
 export PATH=$PWD/.venv/bin:$PATH
 
 step "C++ tests"
