@@ -4,12 +4,15 @@
 #include <cstdint>
 
 #include "cpu/isa.hpp"
+#include "cpu/matrix_unit.hpp"
 
 namespace sf::cpu {
 
 struct Device {
   Isa isa;
   int threads;  // at least 1
+  const MatrixUnit* matrix_unit = nullptr;
+  const char* why_no_matrix_unit = "";  // if the CPU has one
 };
 
 // `threads` is the context's: 0 stands for one per available core.

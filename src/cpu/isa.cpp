@@ -11,13 +11,20 @@
 #endif
 
 #include "core/error.hpp"
+#include "cpu/amx.hpp"
 
 namespace sf::cpu {
 namespace {
 
+struct Features {
+  std::vector<Isa> isas;
+  bool has_matrix_unit = false;
+  const MatrixUnit* matrix_unit = nullptr;  // if the operating system allows it too
+};
+
 #if defined(__aarch64__) || defined(_M_ARM64)
 
-std::vector<Isa> detect() { return {Isa::kNeon}; }
+Features detect() { return {.isas = {Isa::kNeon}}; }
 
 #else
 
@@ -56,7 +63,7 @@ bool has_bits(unsigned word, std::initializer_list<int> bits) {
 }
 
 // Highway's own detection lives in its shared library, which a self-contained libseqfuse does without.
-std::vector<Isa> detect() {
+Features detect() {
   const unsigned basic = cpuid(1).ecx;
   const unsigned extended = cpuid(7).ebx;
   const unsigned saved = has_bits(basic, {27}) ? saved_registers() : 0;
@@ -65,20 +72,31 @@ std::vector<Isa> detect() {
   const bool avx2 = has_bits(basic, {12, 28, 29}) && has_bits(extended, {3, 5, 8}) && has_bits(saved, {1, 2});
   // AVX-512 F, DQ, BW and VL; the mask registers and the rest of the vector registers.
   const bool avx512 = avx2 && has_bits(extended, {16, 17, 30, 31}) && has_bits(saved, {5, 6, 7});
-  std::vector<Isa> isas;
-  if (avx512) isas.push_back(Isa::kAvx512);
-  if (avx2) isas.push_back(Isa::kAvx2);
-  if (sse4) isas.push_back(Isa::kSse4);
-  return isas;
+  Features found;
+  if (avx512) found.isas.push_back(Isa::kAvx512);
+  if (avx2) found.isas.push_back(Isa::kAvx2);
+  if (sse4) found.isas.push_back(Isa::kSse4);
+  // AMX-BF16 and AMX-TILE; the tiles' shapes and their data.
+  found.has_matrix_unit = avx512 && has_bits(cpuid(7).edx, {22, 24});
+  if (found.has_matrix_unit && has_bits(saved, {17, 18})) found.matrix_unit = request_amx();
+  return found;
 }
 
 #endif
 
-std::vector<const char*> setting_choices() {
-  std::vector<const char*> choices = {"auto"};
-  for (const Isa isa : supported_isas()) choices.push_back(isa_name(isa));
-  return choices;
+const Features& features() {
+  static const Features& found = *new Features(detect());
+  return found;
 }
+
+std::vector<const char*> names_after(std::vector<const char*> names) {
+  if (features().matrix_unit != nullptr) names.push_back(features().matrix_unit->name);
+  for (const Isa isa : features().isas) names.push_back(isa_name(isa));
+  return names;
+}
+
+// The setting's first choices are "auto" and the matrix unit, if any. The rest are the ISAs.
+size_t first_isa_choice() { return features().matrix_unit != nullptr ? 2 : 1; }
 
 }  // namespace
 
@@ -87,20 +105,31 @@ const char* isa_name(Isa isa) {
   return kNames[static_cast<size_t>(isa)];
 }
 
-const std::vector<Isa>& supported_isas() {
-  static const auto& isas = *new auto(detect());
-  return isas;
+const std::vector<Isa>& supported_isas() { return features().isas; }
+
+const std::vector<const char*>& isa_choices() {
+  static const auto& names = *new auto(names_after({}));
+  return names;
 }
 
 Setting& isa_setting() {
-  static Setting& setting = *new Setting("cpu_isa", setting_choices());
+  static Setting& setting = *new Setting("cpu_isa", names_after({"auto"}));
   return setting;
 }
 
 Isa active_isa() {
   if (supported_isas().empty()) unsupported("", "this CPU lacks SSE4.2, the least that the CPU kernels need");
-  const size_t choice = isa_setting().index();
-  return supported_isas()[choice == 0 ? 0 : choice - 1];
+  return supported_isas()[std::max(isa_setting().index(), first_isa_choice()) - first_isa_choice()];
+}
+
+const MatrixUnit* active_matrix_unit() {
+  return isa_setting().index() < first_isa_choice() ? features().matrix_unit : nullptr;
+}
+
+const char* why_no_matrix_unit() {
+  if (!features().has_matrix_unit || active_matrix_unit() != nullptr) return "";
+  return features().matrix_unit == nullptr ? "AMX is used only where Linux permits it"
+                                           : "the cpu_isa setting rules out AMX";
 }
 
 }  // namespace sf::cpu

@@ -14,6 +14,8 @@
 
 namespace sf::cpu {
 
+struct MatrixUnit;
+
 enum class Isa : uint8_t { kAvx512, kAvx2, kSse4, kNeon };
 
 const char* isa_name(Isa isa);
@@ -21,10 +23,17 @@ const char* isa_name(Isa isa);
 // What this build can run on this CPU, best first.
 const std::vector<Isa>& supported_isas();
 
+// Their names, after that of a matrix unit if this process may use one. The unit goes with the best ISA.
+const std::vector<const char*>& isa_choices();
+
 Setting& isa_setting();
 
 // The best supported ISA, unless the setting forces another.
 Isa active_isa();
+
+// Null if there is none to use. If the CPU has one nevertheless, the second gives the reason, and otherwise "".
+const MatrixUnit* active_matrix_unit();
+const char* why_no_matrix_unit();
 
 }  // namespace sf::cpu
 

@@ -10,6 +10,9 @@ namespace sf::cpu {
 // The floats in a cache line, which is also the widest vector of any ISA.
 inline constexpr int64_t kLineFloats = 16;
 
+// Room for a row in an odd number of cache lines, so that a column of such rows spreads over all the cache's sets.
+inline int64_t spread_pitch(int64_t columns) { return (ceil_div(columns, kLineFloats) | 1) * kLineFloats; }
+
 struct Matrix {
   float* data = nullptr;
   int64_t pitch = 0;
@@ -28,9 +31,8 @@ class ScratchLayout {
     Matrix at(float* base) const { return {base + offset, pitch}; }
   };
 
-  // Rows take an odd number of cache lines, so that a column of them spreads over all the cache's sets.
   Part add(int64_t rows, int64_t columns) {
-    const Part part{floats_, (ceil_div(columns, kLineFloats) | 1) * kLineFloats};
+    const Part part{floats_, spread_pitch(columns)};
     floats_ += rows * part.pitch;
     return part;
   }

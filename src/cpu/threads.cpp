@@ -9,6 +9,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -16,26 +17,45 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
+#include "cpu/cache_line.hpp"
 #include "cpu/openmp.hpp"
 
 namespace sf::cpu {
 namespace {
 
-// One parallel_for, which any number of threads may join.
+// The place that this thread had among the first arrivals of a team of this size. The others remember different ones.
+int home_of(int arrival, int team) {
+  thread_local int known_team = 0;
+  thread_local int home = 0;
+  if (std::exchange(known_team, team) != team) home = arrival;
+  return home;
+}
+
+// One parallel_for, which any number of threads may join. Its indices are cut into shares, and a thread goes through
+// all of them in turn, starting at its home.
 class Job {
  public:
-  Job(int workers, int64_t count, detail::Task task, const void* closure)
-      : workers_(workers), count_(count), task_(task), closure_(closure) {}
+  Job(int threads, int64_t count, detail::Task task, const void* closure, Order order)
+      : workers_(static_cast<int>(std::min<int64_t>(threads, count))),
+        shares_(order == Order::kByHome ? std::min(workers_, kMostShares) : 1),
+        count_(count),
+        task_(task),
+        closure_(closure) {
+    std::fill_n(counters_.begin(), shares_, Counter{});
+  }
+
+  int workers() const { return workers_; }
 
   void work() noexcept {
     const int worker = joined_++;
     if (worker >= workers_) return;
     try {
-      for (int64_t index = next_++; index < count_; index = next_++) task_(closure_, index, worker);
+      const int home = shares_ > 1 ? home_of(worker, workers_) : 0;
+      for (int i = 0; i < shares_; ++i) work_on((home + i) % shares_, worker);
     } catch (...) {
-      next_ = count_;
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
   }
@@ -45,13 +65,29 @@ class Job {
   }
 
  private:
+  static constexpr int kMostShares = 64;
+
+  struct alignas(kLineBytes) Counter {
+    int64_t taken;
+  };
+
+  void work_on(int share, int worker) {
+    const int64_t first = count_ * share / shares_;
+    const int64_t size = count_ * (share + 1) / shares_ - first;
+    const std::atomic_ref taken(counters_[share].taken);
+    while (taken < size && !failed_) {
+      if (const int64_t index = taken++; index < size) task_(closure_, first + index, worker);
+    }
+  }
+
+  std::array<Counter, kMostShares> counters_;  // only the shares' are set, since each is a line that other cores held
+  alignas(kLineBytes) std::atomic<int> joined_ = 0;
+  std::atomic<bool> failed_ = false;
   int workers_;
+  int shares_;
   int64_t count_;
   detail::Task task_;
   const void* closure_;
-  std::atomic<int> joined_ = 0;
-  std::atomic<int64_t> next_ = 0;
-  std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
 };
 
@@ -149,14 +185,13 @@ int available_cores() {
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
-void detail::run_on_threads(int threads, int64_t count, Task task, const void* closure) {
-  const int workers = static_cast<int>(std::min<int64_t>(threads, count));
-  Job job(workers, count, task, closure);
+void detail::run_on_threads(int threads, int64_t count, Task task, const void* closure, Order order) {
+  Job job(threads, count, task, closure, order);
   if (const OpenMpParallel parallel = loaded_openmp()) {
     // The whole team even for a few items: libgomp ends the threads that a smaller team leaves out.
     parallel([](void* shared) { static_cast<Job*>(shared)->work(); }, &job, threads, 0);
   } else {
-    pool().run(job, workers - 1);
+    pool().run(job, job.workers() - 1);
   }
   job.rethrow_failure();
 }

@@ -52,7 +52,7 @@ sf_status sf_get_setting(const char* name, const char** value) {
 }
 
 const char* sf_cpu_isas() {
-  static const auto& names = *new auto(sf::join_names(sf::cpu::supported_isas(), sf::cpu::isa_name));
+  static const auto& names = *new auto(sf::join_names(sf::cpu::isa_choices(), [](const char* name) { return name; }));
   return names.c_str();
 }
 

@@ -2,12 +2,15 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cmath>
 #include <limits>
 #include <random>
 #include <utility>
 
 #include "core/text.hpp"
+#include "cpu/attention/plan.hpp"
+#include "cpu/attention/sequence.hpp"
 #include "support/cpu.hpp"
 
 namespace sf::test {
@@ -80,6 +83,22 @@ Args shared_args(const AttentionTensors& t) {
           .bias = or_null(t.bias),
           .dropout = t.options.dropout,
           .dropout_seed = or_null(t.seed)};
+}
+
+// As run() does, for a device that the C ABI may not find.
+template <class Problem, class Args>
+std::string run_on_unit(const cpu::MatrixUnit* unit, const Args& args, int64_t threads) {
+  struct alignas(kWorkspaceAlignment) Part {
+    std::array<uint8_t, kWorkspaceAlignment> bytes;
+  } poison{};
+  poison.bytes.fill(0xff);
+  const Problem problem = Problem::check(args);
+  const cpu::Device device{.isa = cpu::active_isa(), .threads = static_cast<int>(threads), .matrix_unit = unit};
+  const auto plan = cpu::plan(problem, device);
+  std::vector<Part> memory(plan.workspace_bytes / sizeof(Part) + 1, poison);
+  cpu::launch(problem, plan, device, {.workspace = reinterpret_cast<std::byte*>(memory.data())});
+  EXPECT_EQ(memory.back().bytes, poison.bytes) << "wrote past the workspace";
+  return plan.kernel;
 }
 
 }  // namespace
@@ -171,6 +190,11 @@ void AttentionTensors::run_both(int64_t threads) {
   for (HostTensor* output : {&out, &lse, &dq, &dk, &dv}) output->fill(std::nan(""));
   if (dsinks) dsinks->fill(std::nan(""));
   if (dbias) dbias->fill(std::nan(""));
+  if (matrix_unit != nullptr) {
+    forward_kernel = run_on_unit<AttentionForward>(matrix_unit, forward(), threads);
+    backward_kernel = run_on_unit<AttentionBackward>(matrix_unit, backward(), threads);
+    return;
+  }
   forward_kernel = run(seqfuse::attention_forward, forward(), threads).kernel;
   backward_kernel = run(seqfuse::attention_backward, backward(), threads).kernel;
 }
@@ -186,19 +210,63 @@ void AttentionTensors::check() {
   AttentionReference expected = reference();
   for_each_isa([&] {
     run_both();
-    EXPECT_THAT(forward_kernel, testing::HasSubstr(cpu::isa_name(cpu::active_isa())));
+    const bool on_unit = matrix_unit != nullptr && s.queries * s.heads > cpu::kMaxStreamedRows * s.kv_heads;
+    EXPECT_THAT(forward_kernel, testing::HasSubstr(on_unit ? matrix_unit->name : cpu::isa_name(cpu::active_isa())));
+    expected.factor_roundoff = on_unit ? unit_roundoff(DType::kBFloat16) : 0;
     if (expected.lse.empty() || q.dtype() != DType::kFloat32) expected.compute(out.values());
     if (q.dtype() == DType::kFloat32) {
       expected.dq_slack = expected.dk_slack = expected.dsinks_slack = expected.dbias_slack = {};
     }
-    expect_right("out", out, expected.out);
+    expect_right("out", out, expected.out, expected.out_slack);
     expect_right("lse", lse, expected.lse);
     expect_right("dq", dq, expected.dq, expected.dq_slack);
     expect_right("dk", dk, expected.dk, expected.dk_slack);
-    expect_right("dv", dv, expected.dv);
+    expect_right("dv", dv, expected.dv, expected.dv_slack);
     if (dsinks) expect_right("dsinks", *dsinks, expected.dsinks, expected.dsinks_slack);
     if (dbias) expect_right("dbias", *dbias, expected.dbias, expected.dbias_slack);
   });
+}
+
+AttentionTensors random_call(unsigned seed, DType dtype) {
+  std::mt19937 engine(seed);
+  const auto up_to = [&](int64_t most) { return static_cast<int64_t>(engine() % (most + 1)); };
+  const auto sometimes = [&] { return engine() % 3 == 0; };
+  AttentionShape s{1 + up_to(2), 1 + up_to(seed % 2 == 0 ? 5 : 110), 1 + up_to(seed % 2 == 0 ? 600 : 300)};
+  s.kv_heads = 1 + up_to(1);
+  s.heads = s.kv_heads * (1 + up_to(1));
+  s.head_size = 1 + up_to(8);
+  s.value_size = 1 + up_to(8);
+  s.causal = sometimes();
+
+  AttentionOptions o;
+  const auto draw_side = [&](int64_t rows, Sizes& bounds, Sizes& ends) {
+    if (sometimes()) {
+      bounds = {0};
+      for (int64_t i = 0; i < s.batch; ++i) bounds.push_back(bounds.back() + up_to(rows - bounds.back()));
+    }
+    Sizes slots(s.batch, rows);
+    for (int64_t i = 0; i < s.batch && !bounds.empty(); ++i) slots[i] = bounds[i + 1] - bounds[i];
+    if (!sometimes()) return slots;
+    for (const int64_t slot : slots) ends.push_back(up_to(slot));
+    return ends;
+  };
+  draw_side(s.queries, o.cu_seqlens_q, o.query_lengths);
+  const Sizes key_ends = draw_side(s.keys, o.cu_seqlens_k, o.key_lengths);
+  if (sometimes()) {
+    for (const int64_t end : key_ends) o.key_starts.push_back(up_to(end / 2));
+  }
+  for (bool* flag : {&o.top_left, &o.alibi, &o.sinks, &o.dlse, &o.blocks, &o.batch_invariant}) *flag = sometimes();
+  for (int64_t* side : {&o.window_left, &o.window_right}) *side = sometimes() ? up_to(200) : -1;
+  o.chunk = sometimes() ? up_to(250) : 0;
+  o.softcap = sometimes() ? 1.5 : 0;
+  o.dropout = sometimes() ? 0.25 : 0;
+  o.splits = up_to(3);
+  for (Sizes* sizes : {&o.mask_shape, &o.bias_shape}) {
+    if (!sometimes()) continue;
+    *sizes = {o.cu_seqlens_q.empty() ? s.batch : 1, s.heads, s.queries, s.keys};
+    for (int64_t& size : *sizes) size = sometimes() ? 1 : size;
+  }
+  return {s, o, dtype};
 }
 
 void expect_right(const char* name, const HostTensor& actual, const std::vector<double>& expected,

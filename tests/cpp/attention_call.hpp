@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attention_reference.hpp"
+#include "cpu/matrix_unit.hpp"
 #include "support/host_tensor.hpp"
 
 namespace sf::test {
@@ -42,7 +43,11 @@ struct AttentionTensors {
   std::optional<HostTensor> cu_seqlens_q, cu_seqlens_k, query_lengths, key_lengths, key_starts;
   std::optional<HostTensor> slopes, sinks, dsinks, mask, bias, dbias, seed, dlse;
   std::string forward_kernel, backward_kernel;
+  const cpu::MatrixUnit* matrix_unit = nullptr;  // if set, run_both() uses it on whichever instruction set is active
 };
+
+// Any shape and options, with few queries for an even seed.
+AttentionTensors random_call(unsigned seed, DType dtype);
 
 void expect_right(const char* name, const HostTensor& actual, const std::vector<double>& expected,
                   const std::vector<double>& slack = {});

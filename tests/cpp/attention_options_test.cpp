@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
-#include <random>
 
 #include "attention_call.hpp"
 #include "support/cpu.hpp"
@@ -131,58 +130,16 @@ TEST(AttentionOptions, PacksMoreThan65535Sequences) {
   check({65537, 65537, 65537, 1, 1, 1}, {.cu_seqlens_q = bounds, .cu_seqlens_k = bounds});
 }
 
-AttentionTensors random_call(unsigned seed) {
-  std::mt19937 engine(seed);
-  const auto up_to = [&](int64_t most) { return static_cast<int64_t>(engine() % (most + 1)); };
-  const auto sometimes = [&] { return engine() % 3 == 0; };
-  AttentionShape s{1 + up_to(2), 1 + up_to(seed % 2 == 0 ? 5 : 110), 1 + up_to(seed % 2 == 0 ? 600 : 300)};
-  s.kv_heads = 1 + up_to(1);
-  s.heads = s.kv_heads * (1 + up_to(1));
-  s.head_size = 1 + up_to(8);
-  s.value_size = 1 + up_to(8);
-  s.causal = sometimes();
-
-  AttentionOptions o;
-  const auto draw_side = [&](int64_t rows, Sizes& bounds, Sizes& ends) {
-    if (sometimes()) {
-      bounds = {0};
-      for (int64_t i = 0; i < s.batch; ++i) bounds.push_back(bounds.back() + up_to(rows - bounds.back()));
-    }
-    Sizes slots(s.batch, rows);
-    for (int64_t i = 0; i < s.batch && !bounds.empty(); ++i) slots[i] = bounds[i + 1] - bounds[i];
-    if (!sometimes()) return slots;
-    for (const int64_t slot : slots) ends.push_back(up_to(slot));
-    return ends;
-  };
-  draw_side(s.queries, o.cu_seqlens_q, o.query_lengths);
-  const Sizes key_ends = draw_side(s.keys, o.cu_seqlens_k, o.key_lengths);
-  if (sometimes()) {
-    for (const int64_t end : key_ends) o.key_starts.push_back(up_to(end / 2));
-  }
-  for (bool* flag : {&o.top_left, &o.alibi, &o.sinks, &o.dlse, &o.blocks, &o.batch_invariant}) *flag = sometimes();
-  for (int64_t* side : {&o.window_left, &o.window_right}) *side = sometimes() ? up_to(200) : -1;
-  o.chunk = sometimes() ? up_to(250) : 0;
-  o.softcap = sometimes() ? 1.5 : 0;
-  o.dropout = sometimes() ? 0.25 : 0;
-  o.splits = up_to(3);
-  for (Sizes* sizes : {&o.mask_shape, &o.bias_shape}) {
-    if (!sometimes()) continue;
-    *sizes = {o.cu_seqlens_q.empty() ? s.batch : 1, s.heads, s.queries, s.keys};
-    for (int64_t& size : *sizes) size = sometimes() ? 1 : size;
-  }
-  return {s, o, kFloatDTypes[seed % 5 % 3]};
-}
-
 TEST(AttentionOptions, RandomCombinations) {
   for (unsigned seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
-    random_call(seed).check();
+    random_call(seed, kFloatDTypes[seed % 5 % 3]).check();
   }
 }
 
 TEST(AttentionOptions, GiveTheSameBitsOnAnyNumberOfThreads) {
   for (unsigned seed = 100; seed < 116; ++seed) {
-    AttentionTensors call = random_call(seed);
+    AttentionTensors call = random_call(seed, kFloatDTypes[seed % 5 % 3]);
     call.run_both(1);
     const auto alone = call.results();
     for (const int64_t threads : {2, 7}) {

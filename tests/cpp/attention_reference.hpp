@@ -69,13 +69,17 @@ struct AttentionReference {
   // that doing so can move each element of a gradient.
   std::vector<double> dq_slack, dk_slack, dsinks_slack, dbias_slack;
 
+  // The relative error with which the weights and the scores' gradients enter products. It adds to the slacks.
+  double factor_roundoff = 0;
+  std::vector<double> out_slack, dv_slack;
+
   void compute(const std::vector<double>& given_out) {
     for (auto* like_q : {&dq, &dq_slack}) like_q->assign(q.size(), 0);
     for (auto* like_k : {&dk, &dk_slack}) like_k->assign(k.size(), 0);
     for (auto* like_sinks : {&dsinks, &dsinks_slack}) like_sinks->assign(sinks.size(), 0);
     for (auto* like_bias : {&dbias, &dbias_slack}) like_bias->assign(bias.size(), 0);
-    out.assign(dout.size(), 0);
-    dv.assign(v.size(), 0);
+    for (auto* like_out : {&out, &out_slack}) like_out->assign(dout.size(), 0);
+    for (auto* like_v : {&dv, &dv_slack}) like_v->assign(v.size(), 0);
     lse.assign(q.size() / shape.head_size, kNothing);
     for (int64_t sequence = 0; sequence < shape.batch; ++sequence) {
       const UsedRows queries(sequence, shape.queries, options.cu_seqlens_q, {}, options.query_lengths);
@@ -170,6 +174,9 @@ struct AttentionReference {
       for (int64_t c = 0; c < shape.value_size; ++c) {
         out[out_place + c] += weight * v[s.v_place + c];
         dv[s.v_place + c] += weight * dout[out_place + c];
+        if (factor_roundoff == 0) continue;
+        out_slack[out_place + c] += factor_roundoff * std::abs(weight * v[s.v_place + c]);
+        dv_slack[s.v_place + c] += factor_roundoff * std::abs(weight * dout[out_place + c]);
       }
     }
 
@@ -187,11 +194,12 @@ struct AttentionReference {
         dbias[s.bias_place] += dscore;
         dbias_slack[s.bias_place] += weight * slack;
       }
+      const double dscore_slack = scale * (slack * weight + factor_roundoff * (std::abs(dscore) + slack * weight));
       for (int64_t c = 0; c < shape.head_size; ++c) {
         dq[q_place + c] += scale * s.cap_slope * dscore * k[s.k_place + c];
         dk[s.k_place + c] += scale * s.cap_slope * dscore * q[q_place + c];
-        dq_slack[q_place + c] += scale * slack * weight * std::abs(k[s.k_place + c]);
-        dk_slack[s.k_place + c] += scale * slack * weight * std::abs(q[q_place + c]);
+        dq_slack[q_place + c] += dscore_slack * std::abs(k[s.k_place + c]);
+        dk_slack[s.k_place + c] += dscore_slack * std::abs(q[q_place + c]);
       }
     }
   }

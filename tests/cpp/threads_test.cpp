@@ -22,15 +22,16 @@ namespace sf::cpu {
 namespace {
 
 // Whether each index is visited once, by a worker in range that nobody else is using.
-bool visits_each_once(int threads, int count) {
+bool visits_each_once(int threads, int count, Order order = Order::kRising) {
   std::vector<std::atomic<int>> visits(count);
   std::vector<std::atomic<bool>> busy(std::min(threads, count));
   std::atomic<bool> shared = false;
-  parallel_for(threads, count, [&](int64_t index, int worker) {
+  const auto visit = [&](int64_t index, int worker) {
     if (busy.at(worker).exchange(true)) shared = true;
     ++visits.at(index);
     busy.at(worker) = false;
-  });
+  };
+  parallel_for(threads, count, visit, order);
   return !shared && std::ranges::all_of(visits, [](const auto& each) { return each == 1; });
 }
 
@@ -50,6 +51,14 @@ bool threads_meet(int threads) {
 TEST(Threads, VisitEachIndexOnce) {
   for (const int threads : {1, 2, 7}) {
     for (const int count : {0, 1, 2, 3, 1000}) EXPECT_TRUE(visits_each_once(threads, count)) << threads << " " << count;
+  }
+}
+
+TEST(Threads, VisitEachIndexOnceFromTheirHomes) {
+  for (const int threads : {2, 7, 70}) {
+    for (const int count : {2, 3, 71, 1000}) {
+      EXPECT_TRUE(visits_each_once(threads, count, Order::kByHome)) << threads << " " << count;
+    }
   }
 }
 

@@ -52,7 +52,7 @@ def _fresh_start(request):
         torch.cuda.empty_cache()  # other workers share the GPU
 
 
-@pytest.fixture(params=[*seqfuse.cpu_isas(), CUDA])
+@pytest.fixture(params=[*(isa for isa in seqfuse.cpu_isas() if isa != "amx"), CUDA])  # only attention uses AMX
 def backend(request):
     """Runs a test on each instruction set of this CPU, and on the GPU."""
     if request.param == "cuda":

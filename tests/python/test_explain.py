@@ -116,7 +116,7 @@ def test_slower_gpu_kernels_have_reasons():
 
 @needs_two_isas
 def test_the_log_prints_each_choice_once(capfd):
-    x, isas = randn(2, 8, dtype=torch.float16), seqfuse.cpu_isas()
+    x, isas = randn(2, 8, dtype=torch.float16), [isa for isa in seqfuse.cpu_isas() if isa != "amx"]
     seqfuse.rms_norm(x)
     assert capfd.readouterr().err == ""
     for isa in (isas[0], isas[-1]) * 2:

@@ -13,7 +13,6 @@
 #include "cpu/attention/gradients.hpp"
 #include "cpu/attention/plan.hpp"
 #include "cpu/attention/softmax.hpp"
-#include "cpu/simd/gemm.hpp"
 #include "cpu/simd/subnormals.hpp"
 #include "cpu/threads.hpp"
 #include "ops/attention/faint.hpp"
@@ -31,7 +30,7 @@ struct Pass {
   const AttentionBackward& p;
   const AttentionBackwardPlan& plan;
   const Resources& resources;
-  AttentionCall call{p};
+  AttentionCall call{p, plan.matrix_unit};
   Numbering row_blocks = number_blocks(call, plan.rows, resources[plan.row_numbering],
                                        [](const AttentionSequence& sequence) { return sequence.rows(); });
   Numbering key_blocks = number_blocks(call, plan.keys, resources[plan.key_numbering],
@@ -136,13 +135,12 @@ class KeyBlock {
         turns_(pass.turns(head) + pass.row_blocks[place.sequence].begin),
         gradients_(p_, plan_, unit_, keys_, pass.resources[plan_.row_terms], scratch),
         dk_(plan_.dk.at(scratch)),
-        dv_(plan_.dv.at(scratch)) {
-    for (const Matrix sums : {dk_, dv_}) std::fill(sums[0], sums[keys_.size()], 0.0F);
-  }
+        dv_(plan_.dv.at(scratch)) {}
 
   // From the last rows up: under a causal mask those are the ones that every block of keys starts with.
   void differentiate(int64_t split, int64_t slot) {
     if (keys_.size() == 0) return;
+    gradients_.products.start_dk_and_dv();
     const Blocks row_blocks{sequence_.rows(), plan_.rows.size};
     const Range queries = sequence_.queries_of(keys_);
     const int64_t group = pass_.call.group;
@@ -154,9 +152,14 @@ class KeyBlock {
       const Range keys = unit_.keys_of(rows, keys_);
       if (keys.size() == 0) continue;
       const bool is_seen = gradients_.find(rows, keys, pass_.sink_terms());
-      if (is_seen) add_to_dk_and_dv(rows.size(), keys);
+      if (is_seen) {
+        gradients_.products.expect_dq(dq_sums(slot, rows), rows.size());
+        gradients_.unwind(rows.size(), keys.size());
+        gradients_.products.add_to_dk_and_dv(gradients_.weights, gradients_.dscores, rows.size(), keys);
+      }
       add_to_dq(rows, is_seen ? keys : Range{keys.begin, keys.begin}, turns_[block], slot);
     }
+    gradients_.products.finish_dk_and_dv();
   }
 
   void save(Matrix partials) const {
@@ -166,11 +169,15 @@ class KeyBlock {
     }
   }
 
-  // Takes in what save() left from other rows.
-  void merge(Matrix partials) {
-    for (int64_t key = 0; key < keys_.size(); ++key) {
-      add_row(partials[keys_.begin + key], p_.head_size, 1, dk_[key]);
-      add_row(partials[p_.keys + keys_.begin + key], p_.value_size, 1, dv_[key]);
+  // Sums what save() left from each split.
+  void merge(int64_t head) {
+    for (const Matrix sums : {dk_, dv_}) std::fill(sums[0], sums[keys_.size()], 0.0F);
+    for (int64_t split = 0; split < plan_.splits; ++split) {
+      const Matrix partials = pass_.partials(head, split);
+      for (int64_t key = 0; key < keys_.size(); ++key) {
+        add_row(partials[keys_.begin + key], p_.head_size, 1, dk_[key]);
+        add_row(partials[p_.keys + keys_.begin + key], p_.value_size, 1, dv_[key]);
+      }
     }
   }
 
@@ -180,25 +187,16 @@ class KeyBlock {
   }
 
  private:
-  // q carries the scale, which dk needs too.
-  void add_to_dk_and_dv(int64_t rows, Range keys) {
-    gradients_.unwind(rows, keys.size());
-    multiply(transposed(gradients_.weights), gradients_.dout, dv_.from(keys.begin - keys_.begin),
-             {.rows = keys.size(), .columns = p_.value_size, .depth = rows, .accumulate = true});
-    multiply(transposed(gradients_.dscores), gradients_.q, dk_.from(keys.begin - keys_.begin),
-             {.rows = keys.size(), .columns = p_.head_size, .depth = rows, .accumulate = true});
-  }
+  Matrix dq_sums(int64_t slot, Range rows) const { return pass_.dq_sums(slot, sequence_).from(rows.begin); }
 
   // The first block of keys starts the sum, with zeros if it brings no keys, and the last writes it out.
   void add_to_dq(Range rows, Range keys, int64_t& turn, int64_t slot) {
-    const Matrix sums = pass_.dq_sums(slot, sequence_).from(rows.begin);
+    const Matrix sums = dq_sums(slot, rows);
     const Range seen = unit_.keys_of(rows);
     const bool is_first = keys_.begin <= seen.begin;
     wait_for(turn, index_);
-    if (is_first || keys.size() > 0) {
-      multiply(plain(gradients_.dscores), gradients_.k.from(keys.begin - keys_.begin), sums,
-               {.rows = rows.size(), .columns = p_.head_size, .depth = keys.size(), .accumulate = !is_first});
-    }
+    if (is_first || keys.size() > 0)
+      gradients_.products.add_to_dq(gradients_.dscores, rows.size(), keys, sums, !is_first);
     if (keys_.end >= seen.end) unit_.store_rows(sums, rows, p_.dq, p_.scale);
     std::atomic_ref(turn).store(index_ + 1, std::memory_order_release);
   }
@@ -244,7 +242,7 @@ void attention_backward(const AttentionBackward& p, const AttentionBackwardPlan&
 
   parallel_for(plan.threads, heads * pass.key_blocks.total(), [&](int64_t index, int worker) {
     KeyBlock block(pass, index % heads, pass.key_blocks.find(index / heads), plan.scratch.of(worker, resources));
-    for (int64_t split = 0; split < plan.splits; ++split) block.merge(pass.partials(index % heads, split));
+    block.merge(index % heads);
     block.write();
   });
 }

@@ -79,7 +79,7 @@ struct BiasTile {
 }  // namespace
 
 void attention_dbias(const AttentionBackward& p, const AttentionBackwardPlan& plan, const Resources& resources) {
-  const AttentionCall call(p);
+  const AttentionCall call(p, plan.matrix_unit);
   const int64_t lengths[] = {p.batch, p.heads, p.queries, p.keys};
   const Blocks tiles[] = {{p.dbias.shape[0], 1},
                           {p.dbias.shape[1], 1},

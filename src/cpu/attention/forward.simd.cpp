@@ -1,17 +1,17 @@
 // Attention's forward pass for many rows: a block of them meets copies of the keys block by block, under a running
 // softmax.
+#include <utility>
+
 #include "cpu/attention/plan.hpp"
+#include "cpu/attention/products.hpp"
 #include "cpu/attention/results.hpp"
 #include "cpu/attention/scores.hpp"
-#include "cpu/simd/gemm.hpp"
 #include "cpu/simd/subnormals.hpp"
 #include "cpu/threads.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
 namespace {
-
-constexpr int64_t kStripRows = TiledPlan::kStripRows;
 
 // One block of a unit's rows, in one thread's scratch.
 class RowBlock {
@@ -21,9 +21,7 @@ class RowBlock {
         plan_(plan),
         unit_(unit),
         rows_(rows),
-        q_(plan.q.at(scratch)),
-        k_transposed_(plan.k_transposed.at(scratch)),
-        v_(plan.v.at(scratch)),
+        products_(unit, plan, rows, scratch),
         scores_(plan.scores.at(scratch)),
         state_(running_softmax(plan, scratch)) {}
 
@@ -32,45 +30,40 @@ class RowBlock {
     const Range all_blocks = blocks_holding(sequence.keys_of({0, sequence.queries.length}), plan_.keys.size);
     const Range blocks =
         overlap(part_of(all_blocks, split, plan_.splits), blocks_holding(unit_.keys_of(rows_), plan_.keys.size));
-    unit_.load_rows(p_.q, rows_, q_, p_.scale);
-    for (int64_t block = blocks.begin; block < blocks.end; ++block)
-      attend_block(unit_.keys_of(rows_, plan_.keys[block]));
+    const auto keys_in = [&](int64_t block) {
+      return block < blocks.end ? unit_.keys_of(rows_, plan_.keys[block]) : Range{};
+    };
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) attend_block(keys_in(block), keys_in(block + 1));
   }
 
  private:
   // The keys are copied when the first strip turns out to see any.
-  void attend_block(Range block) {
+  void attend_block(Range block, Range next) {
     bool loaded = false;
-    for (int64_t first = rows_.begin; first < rows_.end; first += kStripRows) {
-      const Range rows = overlap(rows_, {first, first + kStripRows});
+    for (int64_t first = rows_.begin; first < rows_.end; first += plan_.strip_rows) {
+      const Range rows = overlap(rows_, {first, first + plan_.strip_rows});
       const Range keys = unit_.keys_of(rows, block);
       if (keys.size() == 0 || is_hidden(unit_, rows, keys)) continue;
-      if (!loaded) {
-        if (plan_.prefetch_keys) unit_.prefetch_keys(block);
-        unit_.load_keys_transposed(p_.k, block, k_transposed_);
-        unit_.load_keys(p_.v, block, v_);
-        loaded = true;
-      }
-      attend_strip(rows, keys, keys.begin - block.begin);
+      if (!std::exchange(loaded, true)) products_.load_keys(block, next);
+      attend_strip(rows, keys);
     }
   }
 
-  void attend_strip(Range rows, Range keys, int64_t column) {
+  void attend_strip(Range rows, Range keys) {
     const RunningSoftmax state = state_.from(rows.begin - rows_.begin);
-    multiply_in_runs(plain(q_.from(rows.begin - rows_.begin)), k_transposed_.from(0, column), scores_,
-                     {.rows = rows.size(), .columns = keys.size(), .depth = p_.head_size}, score_run(unit_.sequence()));
+    products_.score(rows, keys, scores_);
     finish_scores(unit_, rows, keys, scores_);
-    advance_softmax<kStripRows>(scores_, rows.size(), keys.size(), state, p_.value_size);
+    advance_softmax<TiledPlan::kMostStripRows>(scores_, rows.size(), keys.size(), state, p_.value_size);
     if (p_.dropout_share > 0) apply_dropout(unit_, rows, keys, scores_);
-    multiply(plain(scores_), v_.from(column), state.out,
-             {.rows = rows.size(), .columns = p_.value_size, .depth = keys.size(), .accumulate = true});
+    products_.add_values(scores_, rows.size(), keys, state.out);
   }
 
   const Attention& p_;
   const TiledPlan& plan_;
   const AttentionUnit& unit_;
   Range rows_;
-  Matrix q_, k_transposed_, v_, scores_;
+  ForwardProducts products_;
+  Matrix scores_;
   RunningSoftmax state_;
 };
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cpu/attention/plan.hpp"
+#include "cpu/attention/products.hpp"
 #include "cpu/attention/unit.hpp"
 
 namespace sf::cpu::SF_ISA {
@@ -33,19 +34,14 @@ class ScoreGradients {
   // Brings what find() left back through softcap and dropout, to what the products need.
   void unwind(int64_t rows, int64_t keys) const;
 
-  const Matrix k;  // of the whole block
-  const Matrix q;  // times the scale
-  const Matrix dout, weights, dscores;
+  BackwardProducts products;
+  const Matrix weights, dscores;
 
  private:
-  void find_products(Range rows, Range keys);
-
   const AttentionBackward& p_;
   const AttentionUnit& unit_;
-  Range block_;
   const RowTerms* terms_;
-  Matrix k_transposed_, v_transposed_, cap_slopes_, keeps_;
-  bool loaded_ = false;
+  Matrix cap_slopes_, keeps_;
 };
 
 }  // namespace sf::cpu::SF_ISA

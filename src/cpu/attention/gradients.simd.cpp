@@ -4,12 +4,9 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
-#include <utility>
 
 #include "cpu/attention/scores.hpp"
 #include "cpu/attention/softmax.hpp"
-#include "cpu/attention/thin.hpp"
-#include "cpu/simd/gemm.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace sf::cpu::SF_ISA {
@@ -83,58 +80,22 @@ float differentiate_whole_row(float* scores, float* gradient, int64_t keys, RowT
   return static_cast<float>(sink_weight * factor * (dlse - mean));
 }
 
-// Sums each score in the order of the forward kernel for few rows.
-void score_as_streamed(Matrix q, int64_t rows, Matrix k, int64_t keys, int64_t head_size, Matrix scores) {
-  int64_t offsets[kLineFloats];
-  for (int64_t key = 0; key < keys; key += kLineFloats) {
-    score_keys(q, rows, scatter(k.from(key), std::min(keys - key, kLineFloats), head_size, offsets),
-               scores.from(0, key));
-  }
-}
-
 }  // namespace
 
 ScoreGradients::ScoreGradients(const AttentionBackward& p, const AttentionBackwardPlan& plan, const AttentionUnit& unit,
                                Range block, const RowTerms* terms, float* scratch)
-    : k(plan.k.at(scratch)),
-      q(plan.q.at(scratch)),
-      dout(plan.dout.at(scratch)),
+    : products(p, plan, unit, block, scratch),
       weights(plan.weights.at(scratch)),
       dscores(plan.dscores.at(scratch)),
       p_(p),
       unit_(unit),
-      block_(block),
       terms_(terms),
-      k_transposed_(plan.k_transposed.at(scratch)),
-      v_transposed_(plan.v_transposed.at(scratch)),
       cap_slopes_(plan.cap_slopes.at(scratch)),
       keeps_(plan.keeps.at(scratch)) {}
 
-void ScoreGradients::find_products(Range rows, Range keys) {
-  const bool streamed = unit_.sequence().streamed();
-  if (!std::exchange(loaded_, true)) {
-    unit_.load_keys(p_.k, block_, k);
-    if (!streamed) unit_.load_keys_transposed(p_.k, block_, k_transposed_);
-    unit_.load_keys_transposed(p_.v, block_, v_transposed_);
-  }
-  unit_.load_rows(p_.q, rows, q, p_.scale);
-  unit_.load_rows(p_.dout, rows, dout);
-
-  const int64_t column = keys.begin - block_.begin;
-  const int64_t run = score_run(unit_.sequence());
-  if (streamed) {
-    score_as_streamed(q, rows.size(), k.from(column), keys.size(), p_.head_size, weights);
-  } else {
-    multiply_in_runs(plain(q), k_transposed_.from(0, column), weights,
-                     {.rows = rows.size(), .columns = keys.size(), .depth = p_.head_size}, run);
-  }
-  multiply_in_runs(plain(dout), v_transposed_.from(0, column), dscores,
-                   {.rows = rows.size(), .columns = keys.size(), .depth = p_.value_size}, run);
-}
-
 bool ScoreGradients::find(Range rows, Range keys, float* sink_terms) {
   if (is_hidden(unit_, rows, keys)) return false;
-  find_products(rows, keys);
+  products.score(rows, keys, weights, dscores);
   finish_scores(unit_, rows, keys, weights, cap_slopes_);
   if (p_.dropout_share > 0) {
     std::fill(keeps_[0], keeps_[rows.size()], 1.0F);

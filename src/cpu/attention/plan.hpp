@@ -12,6 +12,7 @@
 #include "cpu/blocks.hpp"
 #include "cpu/device.hpp"
 #include "cpu/matrix.hpp"
+#include "cpu/matrix_unit.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace sf::cpu {
@@ -44,6 +45,9 @@ struct ThreadScratch {
   float* of(int worker, const Resources& resources) const { return resources[memory] + worker * layout.floats(); }
 };
 
+// The rows of an input that are packed for a matrix unit at a time.
+inline constexpr int64_t kStagedRows = Packed::kDepth;
+
 // What both forward kernels keep of their rows.
 struct RowsPlan {
   ThreadScratch scratch;
@@ -58,21 +62,31 @@ struct RowsPlan {
 
 // A task takes one block of a unit's rows through one split of the key blocks, which it copies.
 struct TiledPlan : RowsPlan {
-  static constexpr int64_t kStripRows = 48;  // rows whose scores exist at one time
+  static constexpr int64_t kMostStripRows = 48;
 
+  const MatrixUnit* matrix_unit = nullptr;
   Blocks heads, rows, keys;
+  int64_t strip_rows = 0;      // whose scores exist at one time
   bool prefetch_keys = false;  // ask for a whole block before copying it, so that its cache misses overlap
   ScratchLayout::Part k_transposed, v;
+
+  // With a matrix unit, in place of q and those two.
+  ScratchLayout::Part stage;
+  struct {
+    PackedPart q, k_transposed, v, weights;
+  } packed;
 };
 
 // A task takes all rows of some units of a sequence through one split of its keys.
 struct StreamPlan : RowsPlan {
-  static constexpr int64_t kBlockKeys = 32;
+  static constexpr int64_t kBlockKeys = 64;
+  static constexpr int64_t kSplitStep = 32;  // a split is a whole number of these
 
   Blocks kv_heads;
   int64_t rows = 0;              // the most that a unit may have
   int64_t least_split_keys = 0;  // a short sequence takes fewer than `splits`
   ScratchLayout::Part copy;      // of a block of k or v whose rows are not dense
+  Scratch<int64_t> finished;     // (sequence, block of key heads): the splits that are done
 };
 
 // Each sequence goes to one kernel, by its own number of rows.
@@ -93,11 +107,18 @@ struct RowTerms {
 // A task takes one block of a unit's keys through one split of the row blocks.
 struct AttentionBackwardPlan : Plan {
   int threads = 1;
+  const MatrixUnit* matrix_unit = nullptr;  // for the sequences that are not streamed
   Blocks heads, rows, keys;
   int64_t splits = 1;
   ThreadScratch scratch;
   ScratchLayout::Part k, k_transposed, v_transposed, dk, dv, q, dout, weights, dscores, cap_slopes, keeps;
   Scratch<int64_t> row_numbering, key_numbering;
+
+  // With a matrix unit.
+  ScratchLayout::Part dk_transposed, dv_transposed;
+  struct {
+    PackedPart k, k_transposed, v_transposed, q, q_transposed, dout, dout_transposed, scores_left, scores_right;
+  } packed;
 
   int64_t item_rows = 0;
   int64_t pitch = 0;            // of dq_sums and partials

@@ -6,9 +6,6 @@
 
 namespace sf::cpu::SF_ISA {
 
-// The channels of a score that are summed at a time, in both passes.
-int64_t score_run(const AttentionSequence& sequence);
-
 // Whether the mask is false, or the bias minus infinity, throughout the block.
 bool is_hidden(const AttentionUnit& unit, Range rows, Range keys);
 

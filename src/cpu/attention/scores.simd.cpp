@@ -100,14 +100,6 @@ void apply_band(const AttentionUnit& unit, Range rows, Range keys, Matrix scores
 
 }  // namespace
 
-// One long sum rounds more than float32 results can hide, and twice as often without fused multiply-adds. With few
-// queries or keys there is no averaging over them either, and the time goes into copies.
-int64_t score_run(const AttentionSequence& sequence) {
-  constexpr int64_t kFew = 32;
-  if (sequence.call.p.q.dtype != DType::kFloat32) return kMaxAttentionHeadSize;
-  return !HWY_NATIVE_FMA || std::min(sequence.queries.length, sequence.keys.length) < kFew ? 16 : 128;
-}
-
 bool is_hidden(const AttentionUnit& unit, Range rows, Range keys) {
   const Attention& p = unit.problem();
   if (p.mask && is_all<uint8_t>(0, p.mask, unit, rows, keys)) return true;

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/blocks.hpp"
+#include "cpu/matrix_unit.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace sf::cpu {
@@ -33,13 +34,18 @@ inline Range part_of(Range range, int64_t index, int64_t count) {
 }
 
 struct AttentionCall {
-  explicit AttentionCall(const Attention& problem)
-      : p(problem), placement(p.placement<int64_t>()), reach(p.reach<int64_t>()), dropout(p.dropout()) {}
+  AttentionCall(const Attention& problem, const MatrixUnit* matrix_unit)
+      : p(problem),
+        placement(p.placement<int64_t>()),
+        reach(p.reach<int64_t>()),
+        dropout(p.dropout()),
+        key_step(matrix_unit != nullptr ? Packed::kDepth : kLineFloats) {}
 
   const Attention& p;
   Sequences<int64_t> placement;
   Reach<int64_t> reach;
   Dropout dropout;
+  int64_t key_step;  // a product starts a multiple of this many keys into a block
   int64_t group = p.group();
 };
 

@@ -1,9 +1,10 @@
 // Attention's forward pass for few rows, as in decoding: each key and value is read once, where it lies.
 //
 // A task takes several key heads through a block of keys before it goes on to the next, since the heads of a key often
-// share a page of memory. Each product prefetches the rows of the one after it.
+// share a page of memory. Each product prefetches the rows that it will have for the next head or block.
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <utility>
 
 #include "cpu/attention/plan.hpp"
@@ -34,11 +35,11 @@ class BlockRows {
     });
   }
 
-  // None, if they are not dense.
+  // Only their places are of use, if they are not dense.
   ScatteredRows in_place(int64_t kv_head) const {
     return {.base = tensor_.at<const char>() + kv_head * tensor_.strides[2] * bytes_,
             .offsets = offsets_.data(),
-            .count = has_dense_rows(tensor_) ? keys_.size() : 0,
+            .count = keys_.size(),
             .size = tensor_.shape[3],
             .dtype = tensor_.dtype};
   }
@@ -57,6 +58,15 @@ class BlockRows {
   std::array<int64_t, kBlockKeys> offsets_{};
 };
 
+struct Block {
+  void find(const AttentionSequence& sequence, Range keys) {
+    k.find(sequence, keys);
+    v.find(sequence, keys);
+  }
+
+  BlockRows k, v;
+};
+
 Range visible_keys(const AttentionSequence& sequence) {
   return overlap(sequence.keys_of({0, sequence.queries.length}), {0, sequence.keys.length});
 }
@@ -68,8 +78,9 @@ int64_t splits_of(const AttentionSequence& sequence, const StreamPlan& plan) {
 
 Range keys_of_split(const AttentionSequence& sequence, int64_t split, int64_t splits) {
   const Range keys = visible_keys(sequence);
-  const Range blocks = part_of({0, ceil_div(keys.size(), kBlockKeys)}, split, splits);
-  return overlap(keys, {keys.begin + blocks.begin * kBlockKeys, keys.begin + blocks.end * kBlockKeys});
+  constexpr int64_t kStep = StreamPlan::kSplitStep;
+  const Range steps = part_of({0, ceil_div(keys.size(), kStep)}, split, splits);
+  return overlap(keys, {keys.begin + steps.begin * kStep, keys.begin + steps.end * kStep});
 }
 
 // Leaves the running softmax of the units' rows in scratch, unit by unit.
@@ -83,30 +94,26 @@ void attend(const AttentionSequence& sequence, Range kv_heads, Range all_keys, c
   }
 
   const auto block_from = [&](int64_t first) { return overlap(all_keys, {first, first + kBlockKeys}); };
-  // One float32 row has so little arithmetic that the core's own loads run far enough ahead.
-  const bool prefetches = rows.end > 1 || p.k.dtype != DType::kFloat32;
-  const auto ahead = [&](const BlockRows& next, int64_t kv_head) {
-    return prefetches ? next.in_place(kv_head) : ScatteredRows{};
-  };
   const Matrix copy = plan.copy.at(scratch);
-  BlockRows one(p.k, copy), other(p.k, copy), v(p.v, copy);
-  BlockRows *k = &one, *next_k = &other;
-  k->find(sequence, block_from(all_keys.begin));
-  for (int64_t first = all_keys.begin; first < all_keys.end; first += kBlockKeys, std::swap(k, next_k)) {
+  Block one{{p.k, copy}, {p.v, copy}}, other = one;
+  Block *block = &one, *next = &other;
+  block->find(sequence, block_from(all_keys.begin));
+  for (int64_t first = all_keys.begin; first < all_keys.end; first += kBlockKeys, std::swap(block, next)) {
     const Range keys = block_from(first);
-    v.find(sequence, keys);
-    next_k->find(sequence, block_from(first + kBlockKeys));
+    next->find(sequence, block_from(keys.end));
     for (int64_t kv_head = kv_heads.begin; kv_head < kv_heads.end; ++kv_head) {
       const AttentionUnit unit(sequence, kv_head);
       if (is_hidden(unit, rows, keys)) continue;
       const int64_t first_row = (kv_head - kv_heads.begin) * rows.end;
       const RunningSoftmax state = running_softmax(plan, scratch).from(first_row);
-      score_keys(q.from(first_row), rows.end, k->read(unit, kv_head), scores, ahead(v, kv_head));
+      const bool turns = kv_head + 1 == kv_heads.end && keys.end < all_keys.end;
+      const Block& ahead = turns ? *next : *block;
+      const int64_t head_ahead = turns ? kv_heads.begin : std::min(kv_head + 1, kv_heads.end - 1);
+      score_keys(q.from(first_row), rows.end, block->k.read(unit, kv_head), scores, ahead.k.in_place(head_ahead));
       finish_scores(unit, rows, keys, scores);
       advance_softmax<kMaxStreamedRows>(scores, rows.end, keys.size(), state, p.value_size);
       if (p.dropout_share > 0) apply_dropout(unit, rows, keys, scores);
-      add_values(scores, rows.end, v.read(unit, kv_head), state.out,
-                 kv_head + 1 < kv_heads.end ? ahead(*k, kv_head + 1) : ahead(*next_k, kv_heads.begin));
+      add_values(scores, rows.end, block->v.read(unit, kv_head), state.out, ahead.v.in_place(head_ahead));
     }
   }
 }
@@ -122,47 +129,38 @@ void write_units(RunningSoftmax state, const AttentionSequence& sequence, Range 
 void attention_stream(const AttentionCall& call, const StreamPlan& plan, int threads, const Resources& resources) {
   const Attention& p = call.p;
   const int64_t groups = plan.kv_heads.count();
-  bool any_split = false;
-  const Numbering splits(resources[plan.numbering], p.sequences, [&](int64_t index) {
-    const int64_t count = splits_of(AttentionSequence(call, index), plan);
-    any_split |= count > 1;
-    return count;
-  });
+  const Numbering splits(resources[plan.numbering], p.sequences,
+                         [&](int64_t index) { return splits_of(AttentionSequence(call, index), plan); });
+  int64_t* finished = resources[plan.finished];
+  if (plan.splits > 1) std::fill_n(finished, p.sequences * groups, 0);
   const auto partials = [&](int64_t number, Range kv_heads) {
     return Matrix{resources[plan.partials], plan.partial_pitch}.from((number * p.kv_heads + kv_heads.begin) *
                                                                      plan.rows);
   };
 
-  parallel_for(threads, splits.total() * groups, [&](int64_t index, int worker) {
+  const auto run_task = [&](int64_t index, int worker) {
     const FlushSubnormals flush;
     const Numbering::Place place = splits.find(index / groups);
     const AttentionSequence sequence(call, place.sequence);
     const Range kv_heads = plan.kv_heads[index % groups];
     const int64_t rows = kv_heads.size() * sequence.rows();
-    const int64_t count = splits[place.sequence].size();
+    const Range numbers = splits[place.sequence];
     float* scratch = plan.scratch.of(worker, resources);
     const RunningSoftmax state = running_softmax(plan, scratch);
     start_rows(state, rows);
-    attend(sequence, kv_heads, keys_of_split(sequence, place.piece, count), plan, scratch);
-    if (count == 1) return write_units(state, sequence, kv_heads);
+    attend(sequence, kv_heads, keys_of_split(sequence, place.piece, numbers.size()), plan, scratch);
+    if (numbers.size() == 1) return write_units(state, sequence, kv_heads);
     save_rows(state, rows, p.value_size, partials(index / groups, kv_heads));
-  });
-  if (!any_split) return;
 
-  parallel_for(threads, p.sequences * groups, [&](int64_t index, int worker) {
-    const Range numbers = splits[index / groups];
-    if (numbers.size() <= 1) return;
-    const FlushSubnormals flush;
-    const AttentionSequence sequence(call, index / groups);
-    const Range kv_heads = plan.kv_heads[index % groups];
-    const int64_t rows = kv_heads.size() * sequence.rows();
-    const RunningSoftmax state = running_softmax(plan, plan.scratch.of(worker, resources));
+    // The last split to finish merges them all, in their own order.
+    if (++std::atomic_ref(finished[place.sequence * groups + index % groups]) < numbers.size()) return;
     start_rows(state, rows);
     for (int64_t number = numbers.begin; number < numbers.end; ++number) {
       merge_rows(state, rows, p.value_size, partials(number, kv_heads));
     }
     write_units(state, sequence, kv_heads);
-  });
+  };
+  parallel_for(threads, splits.total() * groups, run_task, Order::kByHome);
 }
 
 }  // namespace sf::cpu::SF_ISA

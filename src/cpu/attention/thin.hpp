@@ -23,9 +23,12 @@ inline ScatteredRows scatter(Matrix matrix, int64_t count, int64_t size, int64_t
   return {.base = matrix.data, .offsets = offsets, .count = count, .size = size};
 }
 
+// Both products prefetch row i of `next` as they read their own row i. It has the same dtype and size, and an offset
+// for each of their rows, which need not be a valid one.
+
 // scores = q k^T, where columns past the last key hold anything up to a whole vector. A score's bits depend on neither
-// its place nor the dtype that holds the key. `next` is prefetched along the way.
-void score_keys(Matrix q, int64_t rows, const ScatteredRows& k, Matrix scores, const ScatteredRows& next = {});
+// its place nor the dtype that holds the key.
+void score_keys(Matrix q, int64_t rows, const ScatteredRows& k, Matrix scores, const ScatteredRows& next);
 
 // out += weights v
 void add_values(Matrix weights, int64_t rows, const ScatteredRows& v, Matrix out, const ScatteredRows& next);

@@ -21,28 +21,14 @@ HWY_INLINE const T* row_of(const ScatteredRows& rows, int64_t index) {
   return reinterpret_cast<const T*>(static_cast<const char*>(rows.base) + rows.offsets[index]);
 }
 
-// Prefetches rows at an even pace over `work` multiply-adds. In bursts they would stall on the core's miss buffers.
-class Lookahead {
- public:
-  Lookahead(const ScatteredRows& rows, int64_t work)
-      : rows_(rows), bytes_(rows.size * size_of(rows.dtype)), work_(work) {}
-
-  HWY_INLINE void advance(int64_t work) {
-    for (credit_ += work * rows_.count; credit_ > 0 && next_ < rows_.count; credit_ -= work_) {
-      const auto first = reinterpret_cast<uintptr_t>(row_of<char>(rows_, next_++));
-      for (uintptr_t line = first & ~(kLineBytes - 1); line < first + bytes_; line += kLineBytes) {
-        prefetch_to_read(reinterpret_cast<const void*>(line));
-      }
-    }
-  }
-
- private:
-  ScatteredRows rows_;
-  int64_t bytes_;
-  int64_t work_;
-  int64_t credit_ = 0;
-  int64_t next_ = 0;
-};
+// Asks for some channels of a row, by the last byte of each line's worth. If the row starts inside a line, that line
+// also holds the end of the row before it in memory, and comes with that.
+template <class T>
+HWY_INLINE void prefetch_channels(const T* first, int64_t channels) {
+  const auto bytes = static_cast<int64_t>(channels * sizeof(T));
+  for (int64_t end = bytes; end > 0; end -= kLineBytes)
+    prefetch_to_read(reinterpret_cast<const char*>(first) + end - 1);
+}
 
 // Lane i of the result is the sum of the lanes of vector i, taken in the same order for every i.
 HWY_INLINE Vec sum_each(const Vec (&vectors)[kLanes]) {
@@ -79,17 +65,18 @@ HWY_INLINE void add_channels(Matrix q, const Load& load_key, Vec (&sums)[kRows][
 
 // Channels lie along the lanes, which are summed for a vector of keys at a time.
 template <class T, int kRows>
-HWY_NOINLINE void score_rows(Matrix q, const ScatteredRows k, Matrix scores, Lookahead& lookahead) {
+HWY_NOINLINE void score_rows(Matrix q, const ScatteredRows k, Matrix scores, const ScatteredRows next) {
   constexpr int kKeys = tile_width(kRows, std::min(kLanes, 8));
   const int64_t whole = k.size / kLanes * kLanes;
   for (int64_t first = 0; first < k.count; first += kLanes) {
     Vec products[kRows][kLanes];
     for (int lane = 0; lane < kLanes; lane += kKeys) {
-      lookahead.advance(kRows * kKeys);
       const T* keys[kKeys];
       Vec sums[kRows][kKeys];
       SF_UNROLL for (int j = 0; j < kKeys; ++j) {
-        keys[j] = row_of<T>(k, std::min(first + lane + j, k.count - 1));
+        const int64_t key = std::min(first + lane + j, k.count - 1);
+        keys[j] = row_of<T>(k, key);
+        prefetch_channels(row_of<T>(next, key), k.size);
         SF_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] = zeros();
       }
       for (int64_t channel = 0; channel < whole; channel += kLanes) {
@@ -109,15 +96,15 @@ HWY_NOINLINE void score_rows(Matrix q, const ScatteredRows k, Matrix scores, Loo
 
 // Covers the channels from `channel` on with the widest tiles that fit.
 template <class T, int kRows, int kVectors = tile_width(kRows, 8)>
-HWY_NOINLINE void add_to_rows(Matrix weights, const ScatteredRows v, Matrix out, Lookahead& lookahead,
+HWY_NOINLINE void add_to_rows(Matrix weights, const ScatteredRows v, Matrix out, const ScatteredRows next,
                               int64_t channel = 0) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   for (; channel + kWidth <= v.size; channel += kWidth) {
-    lookahead.advance(kRows * kWidth);
     Vec sums[kRows][kVectors];
     SF_UNROLL for (int i = 0; i < kRows; ++i) { SF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = zeros(); }
     for (int64_t key = 0; key < v.count; ++key) {
       const T* row = row_of<T>(v, key) + channel;
+      prefetch_channels(row_of<T>(next, key) + channel, kWidth);
       Vec factors[kRows];
       SF_UNROLL for (int i = 0; i < kRows; ++i) factors[i] = splat(weights[i][key]);
       SF_UNROLL for (int64_t j = 0; j < kVectors; ++j) {
@@ -133,7 +120,7 @@ HWY_NOINLINE void add_to_rows(Matrix weights, const ScatteredRows v, Matrix out,
   }
   if (channel == v.size) return;
   if constexpr (kVectors > 1) {
-    add_to_rows<T, kRows, kVectors / 2>(weights, v, out, lookahead, channel);
+    add_to_rows<T, kRows, kVectors / 2>(weights, v, out, next, channel);
   } else {
     Vec sums[kRows];
     for (Vec& sum : sums) sum = zeros();
@@ -155,18 +142,18 @@ void cover_rows(int64_t rows, const Visit& visit, int64_t row = 0) {
 }  // namespace
 
 void score_keys(Matrix q, int64_t rows, const ScatteredRows& k, Matrix scores, const ScatteredRows& next) {
-  Lookahead lookahead(next, rows * k.count);
   with_element(k.dtype, [&]<class T>(T) {
-    cover_rows(rows,
-               [&]<int kRows>(int64_t row) { score_rows<T, kRows>(q.from(row), k, scores.from(row), lookahead); });
+    cover_rows(rows, [&]<int kRows>(int64_t row) {
+      score_rows<T, kRows>(q.from(row), k, scores.from(row), row == 0 ? next : k);
+    });
   });
 }
 
 void add_values(Matrix weights, int64_t rows, const ScatteredRows& v, Matrix out, const ScatteredRows& next) {
-  Lookahead lookahead(next, rows * v.size);
   with_element(v.dtype, [&]<class T>(T) {
-    cover_rows(rows,
-               [&]<int kRows>(int64_t row) { add_to_rows<T, kRows>(weights.from(row), v, out.from(row), lookahead); });
+    cover_rows(rows, [&]<int kRows>(int64_t row) {
+      add_to_rows<T, kRows>(weights.from(row), v, out.from(row), row == 0 ? next : v);
+    });
   });
 }
 

@@ -61,11 +61,11 @@ class AttentionUnit {
   // From the first key that any of these rows sees to the last.
   Range keys_of(Range rows) const { return sequence_.keys_of(queries_of(rows)); }
 
-  // The same within one block of keys, from a whole number of cache lines into it. A score then keeps its vector lane
-  // whatever rows it goes with.
+  // The same within one block of keys, from a whole number of steps into it. A score then keeps its vector lane, and
+  // its place in a tile, whatever rows it goes with.
   Range keys_of(Range rows, Range block) const {
     const Range keys = overlap(keys_of(rows), block);
-    return keys.size() > 0 ? Range{keys.begin - (keys.begin - block.begin) % kLineFloats, keys.end} : keys;
+    return keys.size() > 0 ? Range{keys.begin - (keys.begin - block.begin) % sequence_.call.key_step, keys.end} : keys;
   }
 
   // For tensors like q.
@@ -111,24 +111,26 @@ class AttentionUnit {
     });
   }
 
-  // Asks for these rows of k and v, which must each be one run of bytes.
-  void prefetch_keys(Range keys) const {
+  // These call visit(region) for where some rows of a tensor like q lie, and some keys of k and v.
+  template <class Visit>
+  void locate_rows(const Tensor& tensor, Range rows, const Visit& visit) const {
+    for_each_run(tensor, rows, [&](const Strided& run, int64_t /*first*/, int64_t count) {
+      visit(Region{run, count, tensor.shape[3]});
+    });
+  }
+
+  template <class Visit>
+  void locate_keys(Range keys, const Visit& visit) const {
     sequence_.for_each_page(keys, [&](RowSpan<int64_t> span, int64_t /*place*/) {
-      Prefetcher(region(problem().k, span), region(problem().v, span)).finish();
+      for (const Tensor* tensor : {&problem().k, &problem().v}) {
+        visit(Region{from(*tensor, span), span.length, tensor->shape[3]});
+      }
     });
   }
 
  private:
   Strided from(const Tensor& tensor, RowSpan<int64_t> keys) const {
     return strided(tensor, 1, 3, keys.batch, keys.first, kv_head_);
-  }
-
-  Region region(const Tensor& tensor, RowSpan<int64_t> keys) const {
-    const int64_t bytes = size_of(tensor.dtype);
-    return {.first = from(tensor, keys).data,
-            .runs = keys.length,
-            .run_bytes = tensor.shape[3] * bytes,
-            .stride_bytes = tensor.strides[1] * bytes};
   }
 
   // Rows are evenly spaced along the queries of a lone head, and otherwise along the heads of each query.

@@ -4,13 +4,13 @@
 #include <cstdlib>
 
 #include "core/text.hpp"
+#include "cpu/matrix.hpp"
 #include "cpu/threads.hpp"
 
 namespace sf::cpu {
 namespace {
 
-constexpr int kLineFloats = 16;
-constexpr int kTileFloats = ConvPlan::kMaxSpan * kLineFloats;
+constexpr int64_t kTileFloats = ConvPlan::kMaxSpan * kLineFloats;
 constexpr int kWidestBlock = 256;
 constexpr int64_t kWantedTasks = 256;
 constexpr int64_t kElementsPerThread = 16384;  // less than this is done sooner than another thread wakes
@@ -26,15 +26,14 @@ ConvPlan plan_tiles(const Conv& p, const Device& device, const char* pass, int t
   plan.block = static_cast<int>(std::clamp<int64_t>(
       std::min(block, round_up(p.channels, kLineFloats)) / kLineFloats * kLineFloats, kLineFloats, kWidestBlock));
   plan.blocks = ceil_div(p.channels, plan.block);
-  plan.spans = p.spans(kTileFloats / plan.block);
+  plan.spans = p.spans(static_cast<int>(kTileFloats / plan.block));
   plan.parts = std::clamp<int64_t>(plan.spans.count, 1, ceil_div(kWantedTasks, std::max<int64_t>(plan.blocks, 1)));
 
   const int64_t work = (p.batch * p.length + p.sequences * p.width) * p.channels;
   const int64_t useful_threads = std::min(work / kElementsPerThread, plan.blocks * plan.parts);
   plan.threads = static_cast<int>(std::clamp<int64_t>(useful_threads, 1, device.threads));
 
-  // An odd number of cache lines a row spreads a column over all of the cache's sets.
-  plan.pitch = int64_t{plan.block / kLineFloats | 1} * kLineFloats;
+  plan.pitch = spread_pitch(plan.block);
   const int64_t rows = std::min<int64_t>(plan.spans.size, p.length) + int64_t{2} * (p.width - 1);
   plan.worker_floats = (p.width + 1 + tiles * rows) * plan.pitch;
   plan.tiles = plan.reserve<float>(plan.threads * plan.worker_floats);

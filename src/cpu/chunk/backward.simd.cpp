@@ -113,8 +113,8 @@ class BackwardTask : ChunkTask {
       const Range next = last ? Range{} : tokens_of(chunks.begin + slot + 1);
       const Range next_keys = first_strip_ ? next : Range{};
       if (first_strip_) load_keys(chunk);
-      prefetcher_ = {last ? value_region(p_.dout, chunk.tokens, strip) : value_region(p_.v, next, strip),
-                     key_region(p_.q, next_keys), key_region(p_.k, next_keys)};
+      prefetcher_.list({last ? value_region(p_.dout, chunk.tokens, strip) : value_region(p_.v, next, strip),
+                        key_region(p_.q, next_keys), key_region(p_.k, next_keys)});
       solve(chunk, strip, state_in(slot), /*query=*/false);
       if (last) return;
       for (int64_t row = 0; row < p_.key_size(); ++row) {
@@ -130,13 +130,13 @@ class BackwardTask : ChunkTask {
     GateTerms terms;
     load_values(p_.dout, chunk, strip, dout_, p_.scale);
     if (p_.z) differentiate_z(chunk, strip, state_in(slot));
-    prefetcher_ = {value_region(p_.dv, chunk.tokens, strip), value_region(p_.dout, tokens_of(index - 1), strip),
-                   value_region(p_.z, tokens_of(index - 1), strip)};
+    prefetcher_.list({value_region(p_.dv, chunk.tokens, strip), value_region(p_.dout, tokens_of(index - 1), strip),
+                      value_region(p_.z, tokens_of(index - 1), strip)});
     differentiate_updates(chunk, strip, terms);
     write_dv(chunk, strip, terms);
     differentiate_weights(chunk, strip, dgram_in(slot), terms);
     if (last_strip_ && plan_.runs.count() == 1) {
-      prefetcher_ = {key_region(p_.dq, chunk.tokens), key_region(p_.dk, chunk.tokens)};
+      prefetcher_.list({key_region(p_.dq, chunk.tokens), key_region(p_.dk, chunk.tokens)});
     }
     differentiate_state(chunk, strip, state_in(slot), dkeys_in(slot), terms);
     write_gate_shares(chunk, strip, terms);

@@ -38,7 +38,7 @@ class ForwardTask : ChunkTask {
   }
 
   void write_outputs(const Chunk& chunk, const Strip& strip) {
-    prefetcher_ = {value_region(p_.z, chunk.tokens, strip), value_region(p_.out, chunk.tokens, strip)};
+    prefetcher_.list({value_region(p_.z, chunk.tokens, strip), value_region(p_.out, chunk.tokens, strip)});
     solve(chunk, strip, strip.carried, /*query=*/true);
     finish_outputs(chunk, strip);
     if (p_.z) {
@@ -54,11 +54,12 @@ class ForwardTask : ChunkTask {
 
   void look_ahead(int64_t chunk, int64_t strip) {
     if (strip + 1 < strips_.end) {
-      prefetcher_ = {value_region(p_.v, tokens_of(chunk), strip_at(strip + 1)), {}};
+      prefetcher_.list({value_region(p_.v, tokens_of(chunk), strip_at(strip + 1))});
       return;
     }
     const Range next = tokens_of(chunk + 1);
-    prefetcher_ = {key_region(p_.q, next), key_region(p_.k, next), value_region(p_.v, next, strip_at(strips_.begin))};
+    prefetcher_.list(
+        {key_region(p_.q, next), key_region(p_.k, next), value_region(p_.v, next, strip_at(strips_.begin))});
   }
 
   const ChunkForward& p_;

@@ -167,10 +167,8 @@ Strip ChunkTask::strip_at(int64_t index) const {
 }
 
 Region ChunkTask::region(const Tensor& tensor, Range tokens, int64_t head, Range columns) const {
-  if (!tensor || tensor.strides[3] != 1 || tokens.size() == 0) return {};
-  const int64_t bytes = size_of(tensor.dtype);
-  return {rows_of(tensor, tokens, head, columns.begin).data, tokens.size(), columns.size() * bytes,
-          tensor.strides[1] * bytes};
+  if (!tensor || tokens.size() == 0) return {};
+  return {rows_of(tensor, tokens, head, columns.begin), tokens.size(), columns.size()};
 }
 
 Region ChunkTask::key_region(const Tensor& tensor, Range tokens) const {

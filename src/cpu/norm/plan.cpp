@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "cpu/matrix.hpp"
 #include "cpu/threads.hpp"
 
 namespace sf::cpu {
 namespace {
 
-constexpr int64_t kWidestVector = 16;
 constexpr int64_t kTileElements = 1024;   // so that all of a task's tiles fit the first cache
 constexpr int64_t kTaskElements = 32768;  // some ten microseconds of work
 constexpr int64_t kLeastPartRows = 16;    // to pay for converting the parameters, and for totalling their gradients
@@ -19,7 +19,7 @@ template <class Problem>
 NormPlan plan_tasks(const Problem& p, const Device& device, DType dtype, int64_t least_part_rows, int tiles) {
   NormPlan chosen;
   chosen.kernel = concat("sf_", Problem::kName, "_", short_name(dtype), "_", isa_name(device.isa));
-  chosen.pitch = round_up(p.group_size, kWidestVector);
+  chosen.pitch = round_up(p.group_size, kLineFloats);
   chosen.tile_rows = std::max<int64_t>(kTileElements / chosen.pitch, 1);
   chosen.part_rows = std::max({kTaskElements / chosen.pitch, kLeastPartRows, least_part_rows});
   chosen.parts = std::max<int64_t>(ceil_div(p.rows, chosen.part_rows), 1);

@@ -62,7 +62,7 @@ HWY_NOINLINE void go_back(Steps<AdjointStep>& steps, Coefficients<Number> with, 
   Number da[kStates];
   SF_UNROLL for (Number& each : da) each = zero_number<Number>();
   SF_UNROLL for (int k = 0; k < kStates; ++k) dh[k] = gradients.states[k];
-  Lookahead::Queue lines = steps.ahead.queue();
+  Prefetcher::Queue lines = steps.ahead.queue();
   for (int64_t i = steps.count - 1; i >= 0; --i) {
     lines.fetch_one();
     const Vec dy = steps[i].dy;

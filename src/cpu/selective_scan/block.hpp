@@ -142,13 +142,14 @@ class Block : public Assignment {
 
   // Lists these optional tensors' lines for the vector after `vector`, which may be the first of `next_tile`.
   void look_ahead(std::initializer_list<const Tensor*> tensors, const Tokens& tile, int64_t vector,
-                  const Tokens& next_tile, Lookahead& ahead) const {
+                  const Tokens& next_tile, Prefetcher& ahead) const {
     const int64_t next = (vector + 1) % vectors;
     const Tokens& where = next > 0 ? tile : next_tile;
     ahead.finish();
     if (where.count <= 0) return;
     for (const Tensor* tensor : tensors) {
-      if (*tensor) ahead.add(strided(*tensor, 2, 1, where.item, channel(next), where.first), where.count, lanes(next));
+      if (*tensor)
+        ahead.add({strided(*tensor, 2, 1, where.item, channel(next), where.first), where.count, lanes(next)});
     }
   }
 

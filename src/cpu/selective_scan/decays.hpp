@@ -42,7 +42,7 @@ HWY_NOINLINE void find_decays(Steps<AnyStep>& steps, const Vec* a, Decays<Vec, k
     rates[k] = a[k] * splat(kLog2E);
     largest_rate = at_least(largest_rate, hn::Abs(rates[k]));
   }
-  Lookahead::Queue lines = steps.ahead.queue();
+  Prefetcher::Queue lines = steps.ahead.queue();
   for (int64_t i = 0; i < count; ++i) {
     lines.fetch_one();
     powers_of_two(steps[i].t, rates, decays[i]);

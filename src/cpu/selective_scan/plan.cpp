@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "cpu/matrix.hpp"
 
 namespace sf::cpu {
 namespace {
 
-constexpr int64_t kWidestVector = 16;
 constexpr int64_t kMaxBands = 64;
 constexpr int64_t kUpdatesPerThread = 1 << 15;  // some ten microseconds, so that a further thread pays for its waking
 
@@ -32,7 +32,7 @@ Plan plan_shared(const SelectiveScan& p, const Device& device, const char* pass,
   plan.kernel = concat("sf_selective_scan_", pass, p.is_complex ? "_complex_" : "_", isa_name(device.isa));
   plan.checkpoint_elements = p.batch * checkpoints_per_item(p) * p.channels * p.state * p.parts();
   plan.bands = bands_of(p);
-  plan.block_channels = std::min(block_channels, round_up(std::max<int64_t>(p.group_channels(), 1), kWidestVector));
+  plan.block_channels = std::min(block_channels, round_up(std::max<int64_t>(p.group_channels(), 1), kLineFloats));
   plan.group_blocks = ceil_div(p.group_channels(), plan.block_channels);
   const int64_t worthwhile =
       std::min(p.u.elements() * p.state / kUpdatesPerThread, tasks(p, plan.bands, plan.block_channels));
@@ -57,7 +57,7 @@ void reserve_slabs(const Plan& slab, ScanPlan& plan) {
 
 ScanPlan plan(const SelectiveScanForward& p, const Device& device) {
   ScanPlan plan;
-  const int64_t block = choose_block(p, bands_of(p), 64, kWidestVector, int64_t{8} * device.threads);
+  const int64_t block = choose_block(p, bands_of(p), 64, kLineFloats, int64_t{8} * device.threads);
   reserve_slabs(plan_shared(p, device, "forward", block, plan), plan);
   return plan;
 }
@@ -70,7 +70,7 @@ ScanBackwardPlan plan(const SelectiveScanBackward& p, const Device& device) {
   Plan slab = plan_shared(p, device, "backward", block, plan);
 
   const int64_t panel = panel_floats(p, plan);
-  const int64_t terms = round_up(p.state, kScanSweepStates) * kScanTile * p.parts() * kWidestVector;
+  const int64_t terms = round_up(p.state, kScanSweepStates) * kScanTile * p.parts() * kLineFloats;
   plan.dstates = slab.reserve<float>(panel);
   plan.da = slab.reserve<float>(2 * panel);
   plan.db = slab.reserve<float>(p.B.varying ? 0 : 2 * panel);

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cpu/selective_scan/lookahead.hpp"
+#include "cpu/prefetcher.hpp"
 #include "cpu/selective_scan/plan.hpp"
 #include "cpu/simd/math.hpp"
 
@@ -58,7 +58,7 @@ struct Steps {
   AnyStep all[kScanTile];
   Vec largest_t;  // in magnitude
   int64_t count;
-  Lookahead ahead;
+  Prefetcher ahead;
 };
 
 }  // namespace sf::cpu::SF_ISA

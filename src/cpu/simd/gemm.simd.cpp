@@ -13,7 +13,7 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 static_assert((kTileRows + 1) * kTileVectors + 1 <= kRegisters);
 
-constexpr int64_t kPrefetchBytes = int64_t{256} * kTileVectors;
+constexpr int64_t kPrefetchLines = int64_t{4} * kTileVectors;
 
 template <int kRows, int kVectors>
 HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& product) {
@@ -45,7 +45,7 @@ HWY_INLINE void multiply_tile(LeftFactor a, Matrix b, Matrix c, const Product& p
 template <int kRows, int kVectors>
 HWY_NOINLINE void multiply_panel(LeftFactor a, Matrix b, Matrix c, const Product product, int64_t tiles) {
   for (; tiles > 0; --tiles, a.data += kRows * a.row_stride, c = c.from(kRows)) {
-    if (product.prefetcher != nullptr) product.prefetcher->advance(kPrefetchBytes);
+    if (product.prefetcher != nullptr) product.prefetcher->queue().fetch_for_later(kPrefetchLines);
     if (product.accumulate) {  // c is read last, so it has the whole tile's time to arrive
       SF_UNROLL for (int i = 0; i < kRows; ++i) {
         SF_UNROLL for (int j = 0; j < kVectors * kLanes; j += kLineFloats) prefetch_to_write(c[i] + j);

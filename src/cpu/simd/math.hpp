@@ -28,18 +28,27 @@ HWY_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
 template <int kCount>
 HWY_INLINE void exp2_bounded(Vec (&x)[kCount]) {
   constexpr float kCoefficients[] = {0.0013264727F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F};
+  Vec whole[kCount];
+  Vec series[kCount];
+#if HWY_TARGET == HWY_AVX3  // it has instructions for x - round(x) and for scaling by 2^n, and they take any value
+  constexpr int kToNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  SF_UNROLL for (int i = 0; i < kCount; ++i) whole[i] = x[i];
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = Vec{_mm512_reduce_ps(x[i].raw, kToNearest)};
+  SF_UNROLL for (int i = 0; i < kCount; ++i) whole[i] -= x[i];
+  const auto scale = [](Vec y, Vec n) HWY_ATTR { return Vec{_mm512_maskz_scalef_ps(0xffff, y.raw, n.raw)}; };
+#else
   // Floats near 1.5 * 2^23 are whole numbers, so the sum holds round(x) plus the exponent bias in its low bits.
   const Vec shifter = splat(0x1.8p23F + 127);
-  Vec shifted[kCount];
-  Vec series[kCount];
   SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = at_least(x[i], splat(-127));
-  SF_UNROLL for (int i = 0; i < kCount; ++i) shifted[i] = x[i] + shifter;
-  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] -= shifted[i] - shifter;
+  SF_UNROLL for (int i = 0; i < kCount; ++i) whole[i] = x[i] + shifter;
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] -= whole[i] - shifter;
+  const auto scale = [](Vec y, Vec n) HWY_ATTR { return y * from_bits(hn::ShiftLeft<23>(to_bits(n))); };
+#endif
   SF_UNROLL for (int i = 0; i < kCount; ++i) series[i] = splat(kCoefficients[0]);
   SF_UNROLL for (int term = 1; term < 6; ++term) {
     SF_UNROLL for (int i = 0; i < kCount; ++i) series[i] = mul_add(series[i], x[i], splat(kCoefficients[term]));
   }
-  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = series[i] * from_bits(hn::ShiftLeft<23>(to_bits(shifted[i])));
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = scale(series[i], whole[i]);
 }
 
 HWY_INLINE Vec exp2_bounded(Vec x) {
@@ -48,8 +57,8 @@ HWY_INLINE Vec exp2_bounded(Vec x) {
   return one[0];
 }
 
-// 2^x to a relative error of 2.5e-7, and exact for whole x. It is zero below -126.5 and infinite from 127.5.
-HWY_INLINE Vec exp2(Vec x) { return exp2_bounded(at_most(x, splat(128))); }
+// 2^x to a relative error of 2.5e-7, and exact for whole x. Below -126 it may be zero, and from 127.5 infinite.
+HWY_INLINE Vec exp2(Vec x) { return exp2_bounded(HWY_TARGET == HWY_AVX3 ? x : at_most(x, splat(128))); }
 
 // The rounding of the product adds 7e-8 |x| to the relative error.
 HWY_INLINE Vec exp(Vec x) { return exp2(x * splat(kLog2E)); }
