@@ -21,6 +21,7 @@ inline constexpr int kItemRows = kWarps * kWarpRows;
 inline constexpr int kStages = 3;
 inline constexpr int kStageBytes = 32 * 1024;
 inline constexpr int kSharedBytes = kStages * kStageBytes;
+inline constexpr int kMergeBatch = 4;  // parts that a thread of the merge kernel loads at once
 
 // The keys of one stage, which holds their values too, when a row is padded to `width` elements.
 SF_HOST_DEVICE constexpr int tile_keys(int width) { return kStageBytes / (4 * width); }
@@ -32,16 +33,16 @@ struct alignas(8) Totals {
 };
 
 // Where the parts of one output row lie. A row of one part has been finished; one of none is in no sequence.
-struct Parts {
-  uint64_t first : 48;
-  uint64_t count : 16;
+struct alignas(8) Parts {
+  int first;
+  int count;
 };
 
 struct Workspace {
   Parts* parts;    // over [batch][query][head]; null if no row needs the merge kernel
   Totals* totals;  // over part rows
   float* sums;     // [part row][value]: the weighted values, not yet divided by the weights' sum
-  int64_t stride;  // from one part row of an output row to the next
+  int stride;      // from one part row of an output row to the next
 };
 
 struct Params {
@@ -52,17 +53,20 @@ struct Params {
   Operand<2> slopes;
   Operand<1> sinks;
   Workspace work;
-  Divisor kv_heads, group, page_size;
+  Divisor kv_heads, group, page_size, sequence_count;
+  Divisor shares;  // the blocks of each key head
   FloatType type;
   int heads, head_size, value_size;
   float scale, softcap;
-  int shapes_scores;  // nonzero with a softcap, slopes, a bias or a mask
-  int shares;         // the blocks of each key head
-  int splits;         // 0: a part ends where its block's share does. Else each item is cut into at most this many.
-  int least_tiles;    // of a share, or with `splits` of a part
-  int item_rows;      // the most that an item has
-  int merge_warps;    // that share an output row: 1 or kWarps
-  int lookahead;      // the tiles that are on their way while one is used: 1 or 2
+  int shapes_scores;     // nonzero with a softcap, slopes, a bias or a mask
+  int splits;            // 0: a part ends where its block's share does. Else each item is cut into at most this many.
+  int least_tiles;       // of a share, or with `splits` of a part
+  int item_rows;         // the most that an item has
+  int log2_width;        // of a padded row
+  int log2_merge_lanes;  // that share out the parts of four columns
+  int lookahead;         // the tiles that are on their way while one is used: 1 or 2
+  int head_start;        // 0: none. Else the sequences from one block's guess to the next one's.
+  int passing_units;     // a share of up to this many units leaves L2 to what it holds
 };
 
 }  // namespace sf::cuda::attention::decode

@@ -7,6 +7,8 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/passing_copy.cuh"
+#include "cuda/ptx/prefetch.cuh"
 #include "cuda/ptx/warpgroup.cuh"
 
 namespace sf::cuda::attention::decode {
@@ -22,9 +24,9 @@ struct Stage {
   static constexpr int kKeys = tile_keys(kWidth);
   static constexpr int kValuesOffset = kStageBytes / 2;
 
-  // Of one of the first eight pieces of row `eights + key`, where key is under 8.
-  static __device__ __forceinline__ uint32_t offset(uint32_t eights, uint32_t key, uint32_t piece) {
-    return (eights + key) * 2 * kWidth + (piece ^ key) * 16;
+  // Of one of the first eight pieces of the row that lies `key` after the one at `rows`, where key is under 8.
+  static __device__ __forceinline__ uint32_t address(uint32_t rows, uint32_t key, uint32_t piece) {
+    return (rows + key * 2 * kWidth + piece * 16) ^ key * 16;
   }
 };
 
@@ -38,6 +40,19 @@ struct Row {
         head(static_cast<int>(part.kv_head * params.group.value + params.group.remainder(part.first_row + row))) {}
 };
 
+// A row of k and v.
+struct Place {
+  int item = 0;
+  int row = 0;
+};
+
+// Where a row of a sequence's slot lies, which is elsewhere if the slot is made of pages.
+__device__ __forceinline__ Place place_of(const Params& params, int sequence, Place in_slot) {
+  if (!params.sequences.pages) return in_slot;
+  return {params.sequences.pages.page(sequence, static_cast<int>(params.page_size.quotient(in_slot.row))),
+          static_cast<int>(params.page_size.remainder(in_slot.row))};
+}
+
 // Copies a part's tiles in turn. Each lane finds one key of its warp's share, a tile ahead, and tells the others.
 template <int kWidth>
 class Loader {
@@ -47,8 +62,8 @@ class Loader {
     locate();
   }
 
-  __device__ __forceinline__ void copy_next(unsigned char* stage) {
-    if (tile_ < part_.key_end) copy(stage);
+  __device__ __forceinline__ void copy_next(uint32_t stage) {
+    if (tile_ < part_.key_end) part_.passing ? copy<true>(stage) : copy<false>(stage);
     ptx::commit_copies();
     tile_ += Stage<kWidth>::kKeys;
     locate();
@@ -58,27 +73,36 @@ class Loader {
   static constexpr int kWarpKeys = Stage<kWidth>::kKeys / kWarps;
 
   // Eight lanes share a key. Those past the part's end become zeros, and their memory is not touched.
-  __device__ __forceinline__ void copy(unsigned char* stage) const {
+  template <bool kPassing>
+  __device__ __forceinline__ void copy(uint32_t stage) const {
+    const auto start = [](uint32_t target, const void* source, bool present) {
+      if constexpr (kPassing) {
+        ptx::copy_passing_async(target, source, present);
+      } else {
+        ptx::copy_async<16>(__cvta_shared_to_generic(target), source, present);
+      }
+    };
     const int first_key = warp() * kWarpKeys;
     const int keys = part_.key_end - tile_ - first_key;
     const int column = lane() % 8 * 8;
-    const uint16_t* own_k = params_.k.at<uint16_t>(item_, row_, part_.kv_head);
-    const uint16_t* own_v = params_.v.at<uint16_t>(item_, row_, part_.kv_head);
+    const uint16_t* own_k = params_.k.at<uint16_t>(place_.item, place_.row, part_.kv_head);
+    const uint16_t* own_v = params_.v.at<uint16_t>(place_.item, place_.row, part_.kv_head);
 #pragma unroll
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
       const int key = 4 * pass + lane() / 8;
       const uint16_t* k = from_lane(own_k, key) + column;
       const uint16_t* v = from_lane(own_v, key) + column;
-      unsigned char* target =
-          stage + Stage<kWidth>::offset(first_key + pass / 2 * 8, pass % 2 * 4 + lane() / 8, lane() % 8);
+      const uint32_t target =
+          Stage<kWidth>::address(stage + first_key * 2 * kWidth, pass % 2 * 4 + lane() / 8, lane() % 8) +
+          pass / 2 * 8 * 2 * kWidth;
 #pragma unroll
       for (int line = 0; line < kWidth; line += 64) {
-        ptx::copy_async<16>(target + 2 * line, k + line, key < keys && line + column < params_.head_size);
+        start(target + 2 * line, k + line, key < keys && line + column < params_.head_size);
       }
 #pragma unroll
       for (int line = 0; line < kWidth; line += 64) {
-        ptx::copy_async<16>(target + Stage<kWidth>::kValuesOffset + 2 * line, v + line,
-                            key < keys && line + column < params_.value_size);
+        start(target + Stage<kWidth>::kValuesOffset + 2 * line, v + line,
+              key < keys && line + column < params_.value_size);
       }
     }
   }
@@ -89,19 +113,13 @@ class Loader {
 
   __device__ __forceinline__ void locate() {
     const int key = tile_ + warp() * kWarpKeys + lane() % kWarpKeys;
-    if (key >= part_.key_end) return;
-    item_ = part_.keys.batch;
-    row_ = part_.keys.first + key;
-    if (!params_.sequences.pages) return;
-    item_ = params_.sequences.pages.page(part_.sequence, static_cast<int>(params_.page_size.quotient(row_)));
-    row_ = static_cast<int>(params_.page_size.remainder(row_));
+    if (key < part_.key_end) place_ = place_of(params_, part_.sequence, {part_.keys.batch, part_.keys.first + key});
   }
 
   const Params& params_;
   const Part& part_;
   int tile_;  // the first key of the next
-  int item_ = 0;
-  int row_ = 0;
+  Place place_;
 };
 
 // Where warps leave their results at the end of a part, in place of the stages.
@@ -201,7 +219,7 @@ class WarpRows {
 
   // Of this lane's row of an 8 x 8 matrix, in one of the four that a step of 16 columns takes from a slice.
   static __device__ __forceinline__ uint32_t offset_of(int step, int key_half, int column_half) {
-    return Stage<kWidth>::offset(8 * key_half, lane() % 8, step % 4 * 2 + column_half) + step / 4 * 128;
+    return Stage<kWidth>::address(8 * key_half * 2 * kWidth, lane() % 8, step % 4 * 2 + column_half) + step / 4 * 128;
   }
 
   static __device__ __forceinline__ int own_column() { return lane() % 4 * 2; }
@@ -278,38 +296,46 @@ __device__ __forceinline__ void write_part(const Params& params, const Part& par
   if (column >= params.value_size) return;
 #pragma unroll 1
   for (int index = static_cast<int>(thread / kRowThreads); index < part.rows; index += kThreads / kRowThreads) {
-    Partial result;
-#pragma unroll 1
-    for (int copy = index; copy < kItemRows; copy += rows_at_once) {
-      result.add({*reinterpret_cast<const float4*>(results.sums[copy] + column), results.totals[copy]});
+    const auto of_warp = [&](int copy) -> Partial {
+      return {*reinterpret_cast<const float4*>(results.sums[copy] + column), results.totals[copy]};
+    };
+    Partial result = of_warp(index);
+    Partial others[kWarps - 1];
+#pragma unroll
+    for (int i = 1; i < kWarps; ++i) {
+      if (index + i * rows_at_once < kItemRows) others[i - 1] = of_warp(index + i * rows_at_once);
     }
+    result.add(others);
     const Row row(params, part, index);
     const int query = part.queries.first + row.query;
     const int output_row = (part.queries.batch * params.sequences.queries.rows + query) * params.heads + row.head;
-    const int64_t first =
+    const int first =
         params.splits > 0 ? output_row : part.first_slot * work.stride + part.kv_head * params.item_rows + index;
     if (work.parts != nullptr && part.index == 0 && column == 0) {
-      work.parts[output_row] = {static_cast<uint64_t>(first), static_cast<uint64_t>(part.count)};
+      work.parts[output_row] = {first, part.count};
     }
     if (part.count == 1) {
       result.add_sink(params, row.head);
-      result.finish(params, part.queries.batch, query, row.head, column);
+      result.finish(params, {params, part.queries.batch, query, row.head, column});
     } else {
-      const int64_t part_row = first + part.index * work.stride;
+      const int64_t part_row = first + int64_t{part.index} * work.stride;
       *reinterpret_cast<float4*>(work.sums + part_row * params.value_size + column) = result.sums;
       if (column == 0) work.totals[part_row] = result.totals;
     }
   }
 }
 
-template <class T, int kWidth>
-__device__ __forceinline__ void run_part(const Params& params, const Part& part, unsigned char* memory) {
+// `meanwhile` runs while the first tile is on its way.
+template <class T, int kWidth, class Meanwhile>
+__device__ __forceinline__ void run_part(const Params& params, const Part& part, unsigned char* memory,
+                                         const Meanwhile& meanwhile) {
   constexpr int kKeys = Stage<kWidth>::kKeys;
   static_assert(sizeof(Results<kWidth>) <= kSharedBytes);
   const auto stages = static_cast<uint32_t>(__cvta_generic_to_shared(memory));
   Loader<kWidth> loader(params, part);
 #pragma unroll 1
-  for (int stage = 0; stage < params.lookahead; ++stage) loader.copy_next(memory + stage * kStageBytes);
+  for (int stage = 0; stage < params.lookahead; ++stage) loader.copy_next(stages + stage * kStageBytes);
+  meanwhile();
 
   const int log2_row_warps = part.rows <= kWarpRows ? 0 : part.rows <= 2 * kWarpRows ? 1 : 2;
   const int rows_at_once = kWarpRows << log2_row_warps;
@@ -325,7 +351,7 @@ __device__ __forceinline__ void run_part(const Params& params, const Part& part,
       ptx::wait_for_copy_groups<0>();
     }
     __syncthreads();  // this tile has arrived, and the one before has been used
-    loader.copy_next(memory + (stage + params.lookahead) % kStages * kStageBytes);
+    loader.copy_next(stages + (stage + params.lookahead) % kStages * kStageBytes);
 #pragma unroll 1
     for (int key = first_slice; key < min(kKeys, part.key_end - tile); key += slice_step) {
       rows.attend(stages + stage * kStageBytes + key * 2 * kWidth, tile + key);
@@ -340,20 +366,51 @@ __device__ __forceinline__ void run_part(const Params& params, const Part& part,
   write_part(params, part, results, rows_at_once);
 }
 
+// The schedule reads them only after some hundred instructions. L2 is where writers meet too, so this need not wait.
+__device__ __forceinline__ void prefetch_lengths(const Params& params) {
+  const IndexTable& lengths = params.sequences.keys.ends;
+  if (!lengths || threadIdx.x >= params.sequences.count) return;
+  const int64_t offset = threadIdx.x * lengths.strides[0] * (lengths.is_int64 != 0 ? 8 : 4);
+  ptx::prefetch_to_l2(static_cast<const char*>(lengths.data) + offset);
+}
+
+// Memory would stand idle while blocks find their shares. Whatever its length, a sequence is likely to use its first
+// keys, so each block brings a tile of those into L2 meanwhile, for whichever block gets it.
+template <int kWidth>
+__device__ __forceinline__ void prefetch_first_keys(const Params& params) {
+  constexpr int kLines = kWidth / 64;  // of a row
+  const uint32_t share = params.kv_heads.quotient(blockIdx.x);
+  const uint32_t kv_head = params.kv_heads.remainder(blockIdx.x);
+  const int sequence = static_cast<int>(params.sequence_count.remainder(share)) * params.head_start;
+  const int key = static_cast<int>(params.sequence_count.quotient(share) * tile_keys(kWidth) + threadIdx.x / kLines);
+  const int column = static_cast<int>(threadIdx.x % kLines * 64);
+  const Side<int>& keys = params.sequences.keys;
+  if (key >= keys.rows) return;
+  const int item = keys.items ? keys.items.read(0, keys.batch - 1, sequence) : sequence;
+  const Place place = place_of(params, sequence, {item, key});
+  if (column < params.head_size) ptx::prefetch_to_l2(params.k.at<uint16_t>(place.item, place.row, kv_head) + column);
+  if (column < params.value_size) ptx::prefetch_to_l2(params.v.at<uint16_t>(place.item, place.row, kv_head) + column);
+}
+
 template <class T, int kWidth>
 __device__ __forceinline__ void run_share(const Params& params) {
   extern __shared__ __align__(128) unsigned char memory[];
   __shared__ Schedule<tile_keys(kWidth)> schedule;
   __shared__ Part parts[2];
+  prefetch_lengths(params);
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  schedule.start(params);
+  if (params.head_start > 0) prefetch_first_keys<kWidth>(params);
+  const bool moves = schedule.start(params);
+  if (moves) schedule.next(params, parts[0]);
+  __syncthreads();
 #pragma unroll 1
-  for (int turn = 0;; turn ^= 1) {
-    if (threadIdx.x == kThreads - 1) schedule.next(params, parts[turn]);
+  for (int turn = 0; parts[turn].rows > 0; turn ^= 1) {
+    const auto find_next = [&] {
+      if (threadIdx.x == 0) schedule.next(params, parts[turn ^ 1]);
+    };
+    run_part<T, kWidth>(params, parts[turn], memory, find_next);
     __syncthreads();
-    if (parts[turn].rows == 0) return;
-    run_part<T, kWidth>(params, parts[turn], memory);
   }
 }
 

@@ -15,12 +15,14 @@ struct ForwardPlan : Plan {
   int least_tiles = 1;
   int item_rows = 0;
   int lookahead = 0;
-  int merge_warps = 0;  // 0: the merge kernel does not run
+  int head_start = 0;
+  int passing_units = 0;
+  int merge_lanes = 0;  // 0: the merge kernel does not run
 
   Scratch<Parts> parts;
   Scratch<Totals> totals;
   Scratch<float> sums;
-  int64_t part_stride = 0;
+  int part_stride = 0;
 };
 
 // For a call in a 16-bit dtype, with sizes that are multiples of 8 up to 256.

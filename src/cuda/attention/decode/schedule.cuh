@@ -38,6 +38,7 @@ struct Part {
   RowSpan<int> queries, keys;
   int first_row, rows;
   int key_begin, key_end;
+  bool passing;      // its tiles should not push anything else out of L2
   int index, count;  // among its item's parts
   int first_slot;    // of its item, when parts end with shares
 };
@@ -46,8 +47,8 @@ struct Part {
 template <int kKeys>
 class Schedule {
  public:
-  // For the whole block.
-  __device__ __forceinline__ void start(const Params& params) {
+  // For the whole block. True for the one thread that is to move the cursor.
+  __device__ __forceinline__ bool start(const Params& params) {
     const int count = params.sequences.count;
     const int each = ceil_div(count, kThreads);
     const int first = min(static_cast<int>(threadIdx.x) * each, count);
@@ -67,7 +68,6 @@ class Schedule {
       if (threadIdx.x % 32 >= distance) through_own += earlier;
     }
     if (threadIdx.x % 32 == 31) warp_units_[threadIdx.x / 32] = through_own;
-    if (threadIdx.x == 0) unit_ = end_ = 0;
     __syncthreads();
     uint32_t total = 0;
 #pragma unroll
@@ -76,16 +76,18 @@ class Schedule {
       if (warp < threadIdx.x / 32) through_own += warp_units_[warp];
     }
 
-    const uint32_t share = max(ceil_div(total, params.shares), params.splits > 0 ? 1 : params.least_tiles);
+    const uint32_t even_share = params.shares.quotient(total + params.shares.value - 1);
+    const uint32_t share = max(even_share, params.splits > 0 ? 1 : params.least_tiles);
     const uint32_t begin = share * params.kv_heads.quotient(blockIdx.x);
-    if (through_own - own <= begin && begin < through_own) {
+    const bool moves = begin < total ? through_own - own <= begin && begin < through_own : threadIdx.x == 0;
+    if (moves) {
       share_ = share;
       sequence_ = sequence;
       sequence_begin_ = through_own - own;
       unit_ = begin;
       end_ = min(begin + share, total);
     }
-    __syncthreads();
+    return moves;
   }
 
   // Leaves `part` with no rows at the end of the share.
@@ -137,6 +139,7 @@ class Schedule {
     const int last_query = static_cast<int>(params.group.quotient(part.first_row + part.rows - 1));
     part.key_begin = sequence.first_key + begin * kKeys;
     part.key_end = min(sequence.first_key + end * kKeys, sequence.band(params).key_end(last_query));
+    part.passing = sequence.items == 1 && share_ <= params.passing_units;
     return true;
   }
 
