@@ -61,15 +61,19 @@ void expect_writable(const Tensor& tensor) {
   }
 }
 
-void expect_contiguous_along(const Tensor& tensor, int axis, int64_t alignment) {
-  if (!tensor) return;
+bool is_contiguous_along(const Tensor& tensor, int axis, int64_t alignment) {
+  if (!tensor) return true;
   const int64_t size = size_of(tensor.dtype);
   uint64_t offsets = reinterpret_cast<uintptr_t>(tensor.data);
   for (int each = 0; each < tensor.rank; ++each) {
     if (each != axis && tensor.shape[each] > 1) offsets |= static_cast<uint64_t>(tensor.strides[each] * size);
   }
   const bool is_contiguous = axis >= tensor.rank || tensor.shape[axis] == 1 || tensor.strides[axis] == 1;
-  if ((is_contiguous && (offsets & (alignment - 1)) == 0) || tensor.elements() == 0) return;
+  return (is_contiguous && (offsets & (alignment - 1)) == 0) || tensor.elements() == 0;
+}
+
+void expect_contiguous_along(const Tensor& tensor, int axis, int64_t alignment) {
+  if (is_contiguous_along(tensor, axis, alignment)) return;
   const std::string aligned = alignment > 1 ? concat(" and lines aligned to ", alignment, " bytes") : "";
   unsupported_layout(tensor, concat("stride 1 along axis ", axis, aligned));
 }

@@ -31,6 +31,7 @@ void expect_writable(const Tensor& tensor);
 // For back ends: `axis` has stride 1, and every line along it starts at a multiple of `alignment` bytes. Fails with
 // SF_UNSUPPORTED_LAYOUT, which makes the Python layer retry with a dense copy.
 void expect_contiguous_along(const Tensor& tensor, int axis, int64_t alignment = 1);
+bool is_contiguous_along(const Tensor& tensor, int axis, int64_t alignment = 1);
 
 // Fails in the same way, for a back end's own layout rule.
 [[noreturn]] void unsupported_layout(const Tensor& tensor, const std::string& expected);

@@ -55,6 +55,29 @@ TEST(ScanCudaPlan, NamesTheKernelOfEachTypeAndPass) {
   EXPECT_EQ(forward({.dtype = DType::kFloat32, .is_complex = true}).kernel, "sf_selective_scan_forward_complex_f32");
 }
 
+TEST(ScanCudaPlan, SerialKernelTakesManyChannelsOfTheUsualForm) {
+  const auto serial_with = [](const auto& change) {
+    auto p = described<SelectiveScanForward>({.batch = 8, .channels = 2048, .length = 1024});
+    p.u.rank = 3;
+    p.u.shape = {p.batch, p.channels, p.length};
+    p.u.strides = {p.channels * p.length, p.length, 1};
+    change(p);
+    return plan(p, kHopper).kernel == "sf_selective_scan_forward_serial_bf16";
+  };
+  EXPECT_TRUE(serial_with([](auto&) {}));
+  EXPECT_TRUE(forward({.batch = 132, .channels = 120, .length = 8}).is_serial);
+  EXPECT_TRUE(forward({.batch = 132, .channels = 120, .length = 128, .state = 14, .groups = 2}).is_serial);
+  EXPECT_TRUE(forward({.batch = 132, .channels = 120, .length = 104, .state = 15}).is_serial);
+  EXPECT_FALSE(serial_with([](auto& p) { p.length = 0; }));
+  EXPECT_FALSE(serial_with([](auto& p) { p.batch = p.sequences = 1; }));
+  EXPECT_FALSE(serial_with([](auto& p) { p.state = 4; }));
+  EXPECT_FALSE(serial_with([](auto& p) { p.state = 17; }));
+  EXPECT_FALSE(serial_with([](auto& p) { p.length -= 4; }));
+  EXPECT_FALSE(serial_with([](auto& p) { p.u.strides[1] += 4; }));
+  EXPECT_FALSE(serial_with([](auto& p) { p.reverse = true; }));
+  EXPECT_FALSE(serial_with([](auto& p) { p.C.varying = false; }));
+}
+
 TEST(ScanCudaPlan, LargestStatesFitTheSmallestSharedMemory) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
     for (const bool is_complex : {false, true}) {
@@ -88,9 +111,10 @@ TEST(ScanCudaPlan, SizesPass32Bits) {
 TEST(ScanCudaPlan, ChainsCoverEveryTileAndNoneIsEmpty) {
   for (int64_t channels = 1; channels < 3000; channels += 13) {
     for (const int64_t state : {1, 16, 40}) {
-      const auto chosen = backward({.channels = channels, .state = state});
-      EXPECT_GE(chosen.chains * chosen.links * scan::kTileChannels, channels);
-      EXPECT_LT((chosen.chains - 1) * chosen.links * scan::kTileChannels, channels);
+      const auto chosen = backward({.batch = 1 + channels % 50, .channels = channels, .state = state});
+      const int64_t chain_channels = chosen.links * chosen.share_tiles * scan::kTileChannels;
+      EXPECT_GE(chosen.chains * chain_channels, channels);
+      EXPECT_LT((chosen.chains - 1) * chain_channels, channels);
       EXPECT_GE(chosen.shape.blocks, chosen.chains * chosen.links);
     }
   }
@@ -125,7 +149,7 @@ TEST(ScanCudaPlan, AShortLastWaveIsEvenedOutByPiecesInTurn) {
 
 TEST(ScanCudaPlan, LongForwardTilesMoveOffAFewCrowdedMultiprocessors) {
   const auto with_tiles = [](int64_t tiles) {
-    return forward({.channels = tiles * scan::kTileChannels, .length = 16384});
+    return forward({.channels = tiles * scan::kTileChannels, .length = 16384, .dtype = DType::kFloat32});
   };
   EXPECT_TRUE(with_tiles(2 * kHopper.multiprocessors + 20).in_turn);
   EXPECT_FALSE(with_tiles(3 * kHopper.multiprocessors - 20).in_turn);
@@ -139,7 +163,7 @@ TEST(ScanCudaPlan, ConstantCouplingsNeedNoChains) {
 
 TEST(ScanCudaPlan, TilesNeverStraddleGroupsAndSpareTokensGetBlocks) {
   EXPECT_EQ(forward({.batch = 2, .channels = 60, .length = 9, .groups = 3}).shape.blocks, 2 * 3 * 2);
-  EXPECT_EQ(forward({.channels = 32, .packed = 70000}).shape.blocks, 70001 * 2);
+  EXPECT_EQ(forward({.channels = 32, .groups = 2, .packed = 70000}).shape.blocks, 70001 * 2);
 }
 
 TEST(ScanCudaPlan, NothingToScanLaunchesNoBlocks) {

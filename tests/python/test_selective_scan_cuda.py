@@ -5,7 +5,7 @@ import torch
 
 import seqfuse
 from helpers import assert_same_bits, run_with_gradients
-from scan_cases import BY_TOKEN, DTYPES, changed, channel_last, check, scan_inputs, upstream_for
+from scan_cases import BY_TOKEN, DTYPES, OPTIONAL, changed, channel_last, check, scan_inputs, upstream_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison")]
 
@@ -46,6 +46,19 @@ def test_more_blocks_than_the_gpu_holds(dtype, layout):
     check(changed(scan_inputs(DEVICE, 12, 1040, 136, dtype=dtype), layout, BY_TOKEN))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("reverse", [False, True], ids=["onward", "reverse"])
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_rows_at_every_alignment_between_nans(dtype, reverse):
+    """Such rows are copied in aligned vectors, which also hold their neighbours."""
+
+    def between_nans(tensor):
+        return torch.nn.functional.pad(tensor, (1, 1), value=torch.nan)[..., 1:-1]
+
+    inputs = scan_inputs(DEVICE, 2, 19, 131, 11, dtype=dtype, reverse=reverse)
+    check(changed(inputs, between_nans, BY_TOKEN), changed(upstream_for(inputs), between_nans, ["out"]))
+
+
 @pytest.mark.parametrize(
     "shape",
     [
@@ -64,6 +77,49 @@ def test_pieces_that_run_in_turn(shape):
         seqfuse.selective_scan(**inputs)
     assert calls[0].workspace_bytes > 0
     check(inputs)
+
+
+def serial_inputs(channels=120, **shape):
+    """Enough channels for the serial kernel, the last block of which is not full."""
+    batch = torch.cuda.get_device_properties(DEVICE).multi_processor_count
+    return scan_inputs(DEVICE, batch, channels, **{"dtype": torch.bfloat16} | shape)
+
+
+def forward_and_kernel(inputs):
+    with seqfuse.record_calls() as calls:
+        results = seqfuse.selective_scan(**inputs)
+    return results, calls[0].kernel
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"length": 8},
+        {"length": 128, "state": 14, "B": 2, "C": 2},
+        {"length": 136, "dtype": torch.float16},
+        {"length": 264, "without": OPTIONAL},
+    ],
+    ids=str,
+)
+def test_serial_forward(shape):
+    """The backward pass starts from its checkpoints."""
+    inputs = serial_inputs(**shape)
+    assert "serial" in forward_and_kernel(inputs)[1]
+    check(inputs)
+
+
+@pytest.mark.sanitize
+def test_serial_forward_reads_only_its_rows_and_repeats_its_bits():
+    def between_nans(tensor):
+        return torch.nn.functional.pad(tensor, (8, 8, 1, 1), value=torch.nan)[..., 1:-1, 8:-8]
+
+    inputs = serial_inputs(length=104, state=15)
+    expected, kernel = forward_and_kernel(inputs)
+    actual, same_kernel = forward_and_kernel(changed(inputs, between_nans, BY_TOKEN))
+    assert "serial" in kernel
+    assert same_kernel == kernel
+    for pair in zip(actual, expected, strict=True):
+        assert_same_bits(*pair)
 
 
 def test_graph_replays_both_passes():

@@ -1,106 +1,67 @@
-// What a block does alike in both passes: finding its part of the problem, and staging and reading its inputs.
+// What a block does alike in every pass: staging and reading its inputs, and writing its results.
 #pragma once
 
-#include "cuda/ptx/flags.cuh"
-#include "cuda/ptx/warpgroup.cuh"
-#include "cuda/selective_scan/recurrence.cuh"
-#include "cuda/selective_scan/tile.cuh"
+#include "cuda/selective_scan/task.cuh"
 
 namespace sf::cuda::scan {
 
-// `strip` counts (piece, sequence, group), the pieces in the order in which the pass needs them. Boundaries are
-// clamped, so that no value of theirs leads outside the tensors.
-template <Direction kTowards, int kCheckpointSteps>
-__device__ __forceinline__ Task find_task(const ScanParams& p, uint32_t strip, uint32_t tile) {
-  const uint32_t turn = strip / p.piece_strips;
-  Task task{.first_token = 0,
-            .steps = p.length,
-            .sequence = strip % p.piece_strips / p.groups,
-            .piece = kTowards == Direction::kLater ? turn : p.pieces - 1 - turn,
-            .group = strip % p.groups,
-            .tile = tile};
-  const int64_t in_group = int64_t{tile} * kTileChannels;
-  task.first_channel = task.group * p.group_channels + in_group;
-  task.channels = min(p.group_channels - in_group, int64_t{kTileChannels});
-  if (p.cu_seqlens == nullptr) {
-    task.batch = task.sequence;
-    task.first_slot = task.batch * p.row_checkpoints;
-  } else {
-    const bool is_spare = task.sequence == p.sequences;
-    const int64_t end = is_spare ? p.length : min(int64_t{p.cu_seqlens[task.sequence + 1]}, p.length);
-    task.first_token = min(int64_t{max(p.cu_seqlens[task.sequence], 0)}, p.length);
-    task.steps = max(end - task.first_token, int64_t{0});
-    // Checkpoints are at least kCheckpointSteps tokens apart even across sequences, so no two share a slot.
-    task.first_slot = task.first_token / kCheckpointSteps;
+// What a block works on at one time: one tile of channels, for one chunk of steps. It carries the little of the task
+// that decides branches, in a way that lets the compiler keep it in uniform registers.
+template <int kSteps>
+class Round {
+ public:
+  // The task's first.
+  __device__ __forceinline__ Round(const Task& task, Direction towards)
+      : towards_(towards),
+        last_chunk_(ptx::uniform(max(task.steps - 1, int64_t{0}) / kSteps)),
+        last_steps_(ptx::uniform(task.steps - int64_t{last_chunk_} * kSteps)),
+        channels_(ptx::uniform(task.channels)),
+        accesses_(ptx::uniform(task.by_rows | task.whole << kBackwardViews | uint32_t{task.is_shifted} << kShiftedBit)),
+        chunk_(towards == Direction::kLater ? 0 : last_chunk_) {}
+
+  __device__ __forceinline__ int64_t first() const { return int64_t{chunk_} * kSteps; }
+  __device__ __forceinline__ int steps() const { return is_last_chunk() ? last_steps_ : kSteps; }
+  __device__ __forceinline__ int channel() const { return channel_; }  // the tile's first, among the block's
+  __device__ __forceinline__ int channels() const { return channels_ - channel_; }  // from there on
+
+  // An empty task has one chunk of no steps.
+  __device__ __forceinline__ bool exists() const { return static_cast<unsigned>(chunk_) <= last_chunk_; }
+  __device__ __forceinline__ bool is_first_chunk() const { return chunk_ == 0; }
+  __device__ __forceinline__ bool is_last_chunk() const { return chunk_ == last_chunk_; }
+  __device__ __forceinline__ bool is_first_tile() const { return channel_ == 0; }
+  __device__ __forceinline__ bool is_last_tile() const { return channels() <= kTileChannels; }
+
+  __device__ __forceinline__ bool is_shifted() const { return (accesses_ >> kShiftedBit) != 0; }
+  __device__ __forceinline__ bool by_rows(int view) const { return (accesses_ >> view & 1) != 0; }
+  __device__ __forceinline__ bool is_whole(int view) const { return (accesses_ >> kBackwardViews >> view & 1) != 0; }
+
+  // Whether the warps need each other to move u, delta, z, out or a gradient of one.
+  __device__ __forceinline__ bool has_whole_tokens() const {
+    constexpr unsigned kFour = (1U << kWarps) - 1;
+    return (accesses_ >> kBackwardViews & (kFour << kU | kFour << kGradients)) != 0;
   }
-  if (p.pieces > 1) {
-    // Pieces are whole chunks, so the last ones of a short sequence may be empty.
-    const uint32_t chunks = ceil_div(task.steps, kLongChunk);
-    const int64_t longest = int64_t{ceil_div(chunks, p.pieces)} * kLongChunk;
-    const int64_t before = min(task.piece * longest, task.steps);
-    const int64_t steps = min(task.steps - before, longest);
-    task.first_token += p.reverse ? task.steps - before - steps : before;
-    task.first_slot += before / kCheckpointSteps;
-    task.steps = steps;
+
+  __device__ __forceinline__ Round next() const {
+    Round next = *this;
+    next.channel_ = is_last_tile() ? 0 : channel_ + kTileChannels;
+    if (is_last_tile()) next.chunk_ += towards_ == Direction::kLater ? 1 : -1;
+    return next;
   }
-  return task;
-}
 
-__device__ __forceinline__ int64_t piece_index(const ScanParams& p, const Task& task, uint32_t piece) {
-  return int64_t{task.sequence} * p.pieces + piece;
-}
-
-__device__ __forceinline__ int64_t token_of(const ScanParams& p, const Task& task, int64_t step) {
-  return task.first_token + (p.reverse ? task.steps - 1 - step : step);
-}
-
-// The slot for the state before `step`, a multiple of kCheckpointSteps. A sequence's first step has none.
-template <int kCheckpointSteps>
-__device__ __forceinline__ int64_t slot_of(const Task& task, uint64_t step) {
-  return task.first_slot + static_cast<int64_t>(step / kCheckpointSteps) - 1;
-}
-
-// Leaves the task and a window on each view in shared memory, where they take no registers from the scan.
-template <class T, Direction kTowards, class Params, class Shared>
-__device__ __forceinline__ void open_task(const Params& p, Shared& shared, uint32_t strip, uint32_t tile) {
-  if (threadIdx.x < sizeof p.views / sizeof(TokenView)) {
-    const Task task = find_task<kTowards, Shared::kCheckpointSteps>(p, strip, tile);
-    const TokenView& view = p.views[threadIdx.x];
-    const int64_t offset =
-        task.batch * view.batch + task.group * view.group + task.tile * view.tile + token_of(p, task, 0) * view.token;
-    Window window{.data = view.data + offset, .row = view.row, .step = p.reverse ? -view.token : view.token};
-    window.access = view.present ? fastest_access<T>(window) : Access::kAbsent;
-    shared.windows[threadIdx.x] = window;
-    if (threadIdx.x == 0) shared.task = task;
+  __device__ __forceinline__ Patch of(const Window& window) const {
+    return {window, static_cast<uint32_t>(channel_), first(), channels(), steps()};
   }
-  __syncthreads();
-}
 
-template <class T>
-__device__ __forceinline__ void write_zeros(const Window& target, const Task& task) {
-  if (target.access == Access::kAbsent) return;
-#pragma unroll 1
-  for (int64_t step = threadIdx.x; step < task.steps; step += kThreads) {
-#pragma unroll 1
-    for (int row = 0; row < task.channels; ++row)
-      *reinterpret_cast<T*>(target.data + row * target.row + step * target.step) = {};
-  }
-}
+ private:
+  static constexpr int kShiftedBit = 2 * kBackwardViews;
 
-// D or delta_bias of this lane's channel, or zero.
-__device__ __forceinline__ float per_channel(const StateView& view, const Task& task, const Lane& lane) {
-  return view.data != nullptr && lane.channel < task.channels ? *view.at(0, task.first_channel + lane.channel, 0)
-                                                              : 0.0F;
-}
-
-// The steps of a sequence that a block works on at one time.
-struct Stretch {
-  int64_t first;
-  int steps;
-  Next next;
+  Direction towards_;
+  int last_chunk_, last_steps_, channels_;
+  unsigned accesses_;
+  int chunk_, channel_ = 0;
 };
 
-// The states that it works on at one time.
+// The states that it works on at one time. A block that needs more than one pass has a single tile.
 template <class Value>
 struct Pass {
   static constexpr int kStates = kPassFloats / kPartsOf<Value>;
@@ -109,157 +70,212 @@ struct Pass {
 
   __device__ __forceinline__ Pass(const ScanParams& p, int first_state)
       : first(first_state), states(min(p.state - first_state, kStates)) {}
+
+  // Real states with varying B and C can run a loop without branches.
+  __device__ __forceinline__ bool is_plain(const ScanParams& p) const {
+    return kPartsOf<Value> == 1 && !p.has_constant;
+  }
+
+  __device__ __forceinline__ bool is_last(const ScanParams& p) const { return first + states == p.state; }
+  __device__ __forceinline__ Pass next(const ScanParams& p) const { return {p, is_last(p) ? 0 : first + kStates}; }
 };
 
-inline constexpr int kStatesAtOnce = kThreads / kTileChannels;
+// A block's traffic with the tensors that have a time axis.
+//
+// Those that are dense along time are requested well before they are needed. Of u, delta, z and their like each warp
+// then moves its own rows, and waits for no other. Any other tensor is moved by one warp for the whole block, between
+// barriers, and only prefetched.
+template <class T, class Value, class Shared>
+class Stage {
+ public:
+  static constexpr int kSteps = Shared::kSteps;
+  static constexpr int kRun = kSteps / kSegments;
+  using Round = scan::Round<kSteps>;
 
-// Starts copying `states` states of the block's channels from `source` (null for zeros) into a (state, channel) table.
-template <class Value>
-__device__ __forceinline__ void stage_states(float* table, const StateView& source, int64_t sequence, const Task& task,
-                                             int first, int states) {
-  constexpr int kParts = kPartsOf<Value>;
-  const unsigned thread = ptx::fresh_thread_index();
-  const int channel = thread % kTileChannels;
-  const int state = thread / kTileChannels;
-  const bool present = source.data != nullptr && channel < task.channels;
-  const float* from = source.at(sequence, task.first_channel + channel, first + state);
-  float* to = table + thread * kParts;
-#pragma unroll 1
-  for (int n = state; n < states; n += kStatesAtOnce, from += kStatesAtOnce * source.state, to += kThreads * kParts) {
+  __device__ __forceinline__ explicit Stage(Shared& shared) : shared_(shared), task_(shared.task) {}
+
+  __device__ __forceinline__ int warp() const { return warp_; }
+
+  // The warp has finished with what the tiles from kFirst to kLast held.
+  template <View kFirst, View kLast = kFirst>
+  __device__ __forceinline__ void request_tokens(const Round& round) const {
+    if (is_shifted(round)) return each_shifted(kFirst, kLast, round, [](const auto& rows) { rows.request(); });
+    const Lane lane;
+    const StepVectors<T, TokenTile, kWarpChannels> vectors(lane.thread % 32, lane.warp * kWarpChannels);
+    const Spot<T> spot = vectors.spot(round.channel(), round.first(), round.channels(), round.steps());
+    Window windows[kLast + 1];
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) ptx::copy_async<4>(to + i, from + i, present);
-  }
-}
-
-// The reverse, for all of the states.
-template <class Value>
-__device__ __forceinline__ void store_states(const float* table, const StateView& target, int64_t sequence,
-                                             const Task& task, int states) {
-  constexpr int kParts = kPartsOf<Value>;
-  const unsigned thread = ptx::fresh_thread_index();
-  const int channel = thread % kTileChannels;
-  const int state = thread / kTileChannels;
-  if (target.data == nullptr || channel >= task.channels) return;
-  const float* from = table + thread * kParts;
-  float* to = target.at(sequence, task.first_channel + channel, state);
-#pragma unroll 1
-  for (int n = state; n < states; n += kStatesAtOnce, from += kThreads * kParts, to += kStatesAtOnce * target.state) {
-    write_value(read_value<Value>(from), to);
-  }
-}
-
-// Takes what stage_states put in `table` across the pieces that come before this block's, going that way.
-template <Direction kTowards>
-__device__ __forceinline__ void cross_pieces(float* table, const ScanParams& p, const Task& task) {
-  constexpr bool kLater = kTowards == Direction::kLater;
-  const int channel = threadIdx.x % kTileChannels;
-  const uint32_t pieces = kLater ? task.piece : p.pieces - 1 - task.piece;
-  if (pieces == 0 || channel >= task.channels) return;
-  ptx::wait_for_copies();
-#pragma unroll 1
-  for (int n = threadIdx.x / kTileChannels; n < p.state; n += kStatesAtOnce) {
-    const float A = *p.A.at(0, task.first_channel + channel, n);
-    const int64_t first = piece_index(p, task, kLater ? 0 : p.pieces - 1);
-    const float* added = p.summaries.at(first, task.first_channel + channel, n);
-    const float* duration = p.durations.at(first, task.first_channel + channel, 0);
-    float& value = table[n * kTileChannels + channel];
-#pragma unroll 4
-    for (uint32_t i = 0; i < pieces; ++i) {
-      value = fmaf(decay(__ldg(duration), A), value, __ldg(added));
-      added += kLater ? p.summaries.sequence : -p.summaries.sequence;
-      duration += kLater ? p.durations.sequence : -p.durations.sequence;
+    for (int view = kFirst; view <= kLast; ++view) windows[view] = shared_.windows[view];
+#pragma unroll
+    for (int view = kFirst; view <= kLast; ++view) {
+      if (round.by_rows(view)) vectors.request(shared_.tokens[view], windows[view], spot);
     }
   }
-}
 
-__device__ __forceinline__ uint32_t* handed_flag(const ScanParams& p, const Task& task, uint32_t piece) {
-  return p.handed + (piece_index(p, task, piece) * p.groups + task.group) * p.group_tiles + task.tile;
-}
-
-// Starts filling `table` with what enters this block's piece, given what enters the sequence.
-template <Direction kTowards, class Value>
-__device__ __forceinline__ void enter_piece(float* table, const StateView& given, const ScanParams& p,
-                                            const Task& task) {
-  constexpr bool kLater = kTowards == Direction::kLater;
-  if (p.handed != nullptr && task.piece != (kLater ? 0 : p.pieces - 1)) {
-    const uint32_t before = kLater ? task.piece - 1 : task.piece + 1;
-    while (ptx::load_acquire(handed_flag(p, task, before)) == 0) __nanosleep(200);
-    return stage_states<Value>(table, p.summaries, piece_index(p, task, before), task, 0, p.state);
+  // Makes them ready to be read, once the warp has seen them arrive.
+  __device__ __forceinline__ void settle_tokens(View first, View last, const Round& round) const {
+    if (!is_shifted(round)) return;
+    each_shifted(first, last, round, [](const auto& rows) { rows.settle(); });
+    __syncwarp();
   }
-  stage_states<Value>(table, given, task.sequence, task, 0, p.state);
-  if constexpr (std::same_as<Value, float>) cross_pieces<kTowards>(table, p, task);
-}
 
-// Passes on what leaves the piece: to `result` at the sequence's end, else to the next piece if that waits for it.
-template <Direction kTowards, class Value>
-__device__ __forceinline__ void leave_piece(const float* table, const StateView& result, const ScanParams& p,
-                                            const Task& task) {
-  ptx::wait_for_copies();  // an empty piece has yet to; each thread stores the states that it copied
-  if (task.piece == (kTowards == Direction::kLater ? p.pieces - 1 : 0)) {
-    store_states<Value>(table, result, task.sequence, task, p.state);
-  } else if (p.handed != nullptr) {
-    store_states<Value>(table, p.summaries, piece_index(p, task, task.piece), task, p.state);
-    __syncthreads();
-    if (threadIdx.x == 0) ptx::store_release(handed_flag(p, task, task.piece), 1);
+  // The block has finished with B and C.
+  __device__ __forceinline__ void request_couplings(const Round& round, const Pass<Value>& pass) const {
+    if (!kTuned || !round.by_rows(kCouplings + warp_)) return;
+    if (is_shifted(round)) return each_shifted(round, pass, [](const auto& rows) { rows.request(); });
+    const CouplingVectors vectors(Lane().thread % 32, 0);
+    vectors.request(shared_.couplings[warp_], shared_.windows[kCouplings + warp_],
+                    vectors.spot(pass.first + skipped(), round.first(), pass.states - skipped(), round.steps()));
   }
-}
 
-// Loads this warp's tile of u, delta, z or dout.
-template <class T, class Value, class Shared>
-__device__ __forceinline__ void stage_tokens(Shared& shared, const Lane& lane, const Stretch& chunk) {
-  const Window& window = shared.windows[lane.warp];
-  if (window.access == Access::kAbsent) return;
-  const Patch patch(window, 0, chunk.first, shared.task.channels, chunk.steps);
-  load_tile<T, std::same_as<Value, float>>(shared.tokens[lane.warp], patch, chunk.next);
-}
+  // Loads those of the first `views` that were not requested.
+  __device__ __forceinline__ void load_whole(int views, const Round& round) const {
+    const Window& window = shared_.windows[warp_];
+    if (warp_ >= views || !round.is_whole(warp_)) return;
+    load_tile<T, kTuned>(shared_.tokens[warp_], round.of(window));
+    if (const Round next = round.next(); kTuned && next.exists()) {
+      prefetch_tile(next.of(window));
+    }
+  }
 
-// The same for its half of B or C.
-template <class T, class Value, class Shared>
-__device__ __forceinline__ void stage_couplings(Shared& shared, const Lane& lane, const Stretch& chunk,
-                                                const Pass<Value>& pass) {
-  const Window& window = shared.windows[kCouplings + lane.warp];
-  const int skipped = std::same_as<Value, float> ? lane.warp % 2 * kHalfPass : 0;
-  if (window.access == Access::kAbsent || pass.states <= skipped) return;
-  const Patch patch(window, pass.first + skipped, chunk.first, min(pass.states - skipped, kHalfPass), chunk.steps);
-  load_tile<T, std::same_as<Value, float>>(shared.couplings[lane.warp], patch, chunk.next);
-}
+  // Waits for what was requested, and loads the rest of B and C.
+  __device__ __forceinline__ void complete(const Round& round, const Pass<Value>& pass) const {
+    ptx::wait_for_copies();
+    if (round.is_first_tile()) {
+      if (!kTuned || !round.by_rows(kCouplings + warp_)) {
+        const Patch patch = coupling_patch(round, pass);
+        if (patch.rows > 0 && patch.window.access != Access::kAbsent)
+          load_tile<T, kTuned>(shared_.couplings[warp_], patch);
+      } else if (is_shifted(round)) {
+        __syncwarp();
+        each_shifted(round, pass, [](const auto& rows) { rows.settle(); });
+      } else {
+        CouplingVectors(Lane().thread % 32, 0).widen(shared_.couplings[warp_]);
+      }
+    }
+    if (round.is_first_tile() || round.has_whole_tokens()) __syncthreads();
+    __syncwarp();
+  }
 
-// This lane's steps of B (coupling 0) or C (1) for state n of the pass. Only with kAnyForm may it be constant.
-template <bool kAnyForm, class Value, class Shared>
-__device__ __forceinline__ auto read_coupling(const Shared& shared, const ScanParams& p, int coupling, const Lane& lane,
-                                              const Pass<Value>& pass, int n) {
-  constexpr int kRun = Shared::kSteps / kSegments;
-  const Task& task = shared.task;
-  const auto read = [&](int half) {
-    return read_segment<float>(shared.couplings[2 * coupling + half], n, lane.segment);
-  };
-  std::array<Value, kRun> values;
-  const StateView& constant = coupling == 0 ? p.constant_B : p.constant_C;
-  if (kAnyForm && constant.data != nullptr) {
+  // This lane's steps, not yet widened.
+  __device__ __forceinline__ Chunk<T, kRun> read(View view, const Lane& lane) const {
+    Chunk<T, kRun> chunk;
+    chunk.load(segment_in(view, lane), 0);
+    return chunk;
+  }
+
+  // Writes this lane's steps of a result: straight to its tensor, or to the tile for store_whole.
+  __device__ __forceinline__ void write(int view, const Round& round, const Lane& lane,
+                                        const Floats<kRun>& values) const {
+    constexpr int kVectors = kRun / kVectorElements<T>;
+    const Spot<T> spot(lane.channel, lane.segment * kRun, round.channel(), round.first(), round.channels(),
+                       round.steps());
+    uint4 vectors[kVectors];
+    Chunk<T, kRun>::store(values, vectors, 0);
+    const auto write_to = [&](int tile) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) reinterpret_cast<uint4*>(segment_in(tile, lane))[i] = vectors[i];
+    };
+    if (round.is_whole(view)) write_to(view % kWarps);
+    if (is_shifted(round) && round.by_rows(view)) {
+      write_to(kSpareTile);
+      __syncwarp();
+      store_shifted_rows<T>(shared_.tokens[kSpareTile], round.of(shared_.windows[view]), warp_ * kWarpChannels);
+      __syncwarp();
+      return;
+    }
+    auto* target = reinterpret_cast<uint4*>(spot.in(shared_.windows[view]));
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (round.by_rows(view) && spot.has(0, i * kVectorElements<T>)) target[i] = vectors[i];
+    }
+  }
+
+  // By the warp whose tile it is, after a barrier.
+  __device__ __forceinline__ void store_whole(int view, const Round& round) const {
+    const Window& window = shared_.windows[view];
+    if (round.is_whole(view)) store_tile<T, kTuned>(shared_.tokens[view % kWarps], round.of(window));
+    __syncwarp();
+  }
+
+  // This lane's steps of B (coupling 0) or C (1) for state n of the pass, if it varies.
+  __device__ __forceinline__ std::array<Value, kRun> varying(int coupling, int n) const {
+    const auto read = [&](int half) {
+      Chunk<float, kRun> chunk;
+      chunk.load(in_couplings_ + (2 * coupling + half) * int{sizeof(CouplingTile)} + n * CouplingTile::kPitch, 0);
+      return chunk.floats();
+    };
+    if constexpr (std::same_as<Value, float>) {
+      return read(0);  // the second half follows the first
+    } else {
+      const auto re = read(0), im = read(1);
+      std::array<Value, kRun> values;
+#pragma unroll
+      for (int t = 0; t < kRun; ++t) values[t] = {re[t], im[t]};
+      return values;
+    }
+  }
+
+  // The same for any form of it, or without kAnyForm for one that varies.
+  template <bool kAnyForm>
+  __device__ __forceinline__ std::array<Value, kRun> coupling(const ScanParams& p, int coupling, const Round& round,
+                                                              const Pass<Value>& pass, int n) const {
+    const StateView& constant = coupling == 0 ? p.constant_B : p.constant_C;
+    if (!kAnyForm || constant.data == nullptr) return varying(coupling, n);
     Value value{};
-    if (lane.channel < task.channels)
-      value = read_value<Value>(constant.at(0, task.first_channel + lane.channel, pass.first + n));
+    if (const int channel = round.channel() + Lane().channel; channel < task_.channels) {
+      value = read_value<Value>(constant.at(0, task_.first_channel + channel, pass.first + n));
+    }
+    std::array<Value, kRun> values;
 #pragma unroll
     for (int t = 0; t < kRun; ++t) values[t] = value;
-  } else if constexpr (std::same_as<Value, float>) {
-    values = read(0);  // the second half follows the first
-  } else {
-    const auto re = read(0), im = read(1);
-#pragma unroll
-    for (int t = 0; t < kRun; ++t) values[t] = {re[t], im[t]};
+    return values;
   }
-  return values;
-}
 
-// Calls run.operator()<kAnyForm>(). A whole pass of real states with varying B and C gets code of its own, free of
-// branches and with constant bounds.
-template <class Value>
-__device__ __forceinline__ void choose_form(const ScanParams& p, const Pass<Value>& pass, const auto& run) {
-  if constexpr (std::same_as<Value, float>) {
-    if (!p.has_constant && pass.states == pass.kStates) return run.template operator()<false>();
+ private:
+  static constexpr bool kTuned = Shared::kTuned;
+  using TokenTile = std::remove_extent_t<decltype(Shared::tokens)>;
+  using CouplingTile = std::remove_extent_t<decltype(Shared::couplings)>;
+  using CouplingVectors = StepVectors<T, CouplingTile, kHalfPass>;
+
+  static constexpr int kSpareTile = std::extent_v<decltype(Shared::tokens)> - 1;  // holds no input
+
+  static __device__ __forceinline__ bool is_shifted(const Round& round) { return kTuned && round.is_shifted(); }
+
+  __device__ __forceinline__ void each_shifted(int first, int last, const Round& round, const auto& visit) const {
+#pragma unroll 1
+    for (int view = first; view <= last; ++view) {
+      if (!round.by_rows(view)) continue;
+      visit(ShiftedRows<T, TokenTile>(shared_.tokens[view], round.of(shared_.windows[view]), warp_ * kWarpChannels));
+    }
   }
-  run.template operator()<true>();
-}
+
+  __device__ __forceinline__ void each_shifted(const Round& round, const Pass<Value>& pass, const auto& visit) const {
+    const Patch patch = coupling_patch(round, pass);
+#pragma unroll 1
+    for (int row = 0; row < kHalfPass; row += kWarpChannels) {
+      visit(ShiftedRows<T, CouplingTile>(shared_.couplings[warp_], patch, row));
+    }
+  }
+
+  // This warp's half of B or C.
+  __device__ __forceinline__ Patch coupling_patch(const Round& round, const Pass<Value>& pass) const {
+    return Patch(shared_.windows[kCouplings + warp_], pass.first + skipped(), round.first(), pass.states - skipped(),
+                 round.steps());
+  }
+
+  __device__ __forceinline__ char* segment_in(int tile, const Lane& lane) const {
+    return shared_.tokens[tile].bytes + TokenTile::offset(lane.channel, lane.segment * kRun);
+  }
+
+  // The states of a pass that come before this warp's half of B or C.
+  __device__ __forceinline__ int skipped() const { return std::same_as<Value, float> ? warp_ % 2 * kHalfPass : 0; }
+
+  Shared& shared_;
+  const Task& task_;
+  const int warp_ = ptx::uniform(Lane().warp);
+  const char* const in_couplings_ = held(shared_.couplings[0].bytes + CouplingTile::offset(0, Lane().segment* kRun));
+};
 
 // Zeroes the values from the `steps`-th on, which only the end of a sequence needs.
 template <size_t kRun>
@@ -297,14 +313,19 @@ __device__ __forceinline__ Value sum(const std::array<Value, kRun>& values) {
   return total;
 }
 
+// Hiding where it is stops the compiler from asking the hardware again at each use.
+__device__ __forceinline__ void* shared_memory() {
+  extern __shared__ uint4 memory[];
+  return __cvta_shared_to_generic(static_cast<uint32_t>(ptx::uniform(__cvta_generic_to_shared(memory))));
+}
+
 }  // namespace sf::cuda::scan
 
 // Defines kernels NAME_f32, NAME_f16 and NAME_bf16, which run Block<their element type>.
 #define SF_SCAN_KERNEL(name, Block, Params)                                                                         \
   extern "C" __global__ void __launch_bounds__(sf::cuda::scan::kThreads, sf::cuda::scan::Block::Shared::kResidents) \
       name(const __grid_constant__ sf::cuda::scan::Params p) {                                                      \
-    extern __shared__ uint4 shared_memory[];                                                                        \
-    sf::cuda::scan::Block(p, shared_memory).run();                                                                  \
+    sf::cuda::scan::Block(p, sf::cuda::scan::shared_memory()).run();                                                \
   }
 #define SF_SCAN_KERNELS(name, Block, Params)                   \
   SF_SCAN_KERNEL(name##_f32, Block<float>, Params)             \

@@ -14,31 +14,24 @@ class Forward {
   static constexpr int kParts = kPartsOf<Value>;
   static constexpr int kSteps = Shared::kSteps;
   static constexpr int kRun = kSteps / kSegments;
-  static constexpr int kStoringWarp = kOutOrDout;
+  static constexpr Direction kTowards = Direction::kLater;
+  using Round = scan::Round<kSteps>;
 
   __device__ __forceinline__ Forward(const ForwardParams& p, void* memory)
-      : p_(p),
-        shared_(*static_cast<Shared*>(memory)),
-        tables_(reinterpret_cast<float*>(&shared_ + 1)),
-        task_(shared_.task) {}
+      : p_(p), shared_(*static_cast<Shared*>(memory)), task_(shared_.task), stage_(shared_) {}
 
   __device__ __forceinline__ void run() {
-    open_task<T, Direction::kLater>(p_, shared_, blockIdx.x / p_.group_tiles, blockIdx.x % p_.group_tiles);
+    open_task<T, kTowards>(p_, shared_, blockIdx.x / p_.shares, blockIdx.x % p_.shares);
     if (task_.sequence == p_.sequences) return write_zeros<T>(shared_.windows[kOutOrDout], task_);
 
-    enter_piece<Direction::kLater, Value>(tables_, p_.initial_state, p_, task_);
-    if (task_.piece > 0 && task_.steps > 0) {
-      ptx::wait_for_copies();
-      store_states<Value>(tables_, p_.checkpoints, slot_of<Shared::kCheckpointSteps>(task_, 0), task_, p_.state);
-    }
-    D_ = per_channel(p_.D, task_, lane_);
-    bias_ = per_channel(p_.delta_bias, task_, lane_);
+    Round round(task_, kTowards);
+    stage_.template request_tokens<kU, kDelta>(round);
+    stage_.request_couplings(round, {p_, 0});
+    const auto channels = [&](int first) { return channel_of(first); };
+    enter_piece<kTowards>(channels, p_.initial_state, p_, task_, [&](const auto& channel) { enter(channel); });
 #pragma unroll 1
-    for (int64_t first = 0; first < task_.steps; first += kSteps) {
-      const int left = min(task_.steps - first, int64_t{2 * kSteps});
-      run_chunk({.first = first, .steps = min(left, kSteps), .next = {kSteps, max(left - kSteps, 0)}});
-    }
-    leave_piece<Direction::kLater, Value>(tables_, p_.final_state, p_, task_);
+    for (; round.exists(); round = round.next()) run_round(round);
+    leave_piece<kTowards>(channels, p_.final_state, p_, task_);
   }
 
  private:
@@ -52,86 +45,114 @@ class Forward {
 
   // A state whose segment is ready for the scan.
   struct Prepared {
-    Decays<Value, kRun> decays;
+    std::array<Value, kRun> a, b;
+    Value whole;  // the product of a
     Value carry;  // from the chunk before; zero but in the first segment
-    Value b[kRun];
     Value local;  // what leaves the segment if only the carry enters
   };
 
-  __device__ __forceinline__ void run_chunk(const Stretch& chunk) {
-    if (lane_.warp != kStoringWarp) stage_tokens<T, Value>(shared_, lane_, chunk);
+  __device__ __forceinline__ Channel<Value> channel_of(int first) const {
+    return {task_, first, reinterpret_cast<float*>(&shared_ + 1), channel_rows(p_.state, kParts, Shared::kStateTables)};
+  }
 
+  __device__ __forceinline__ void enter(const Channel<Value>& channel) const {
+    channel.request(channel.column, p_.A, 0, 0, Pass<Value>(p_, 0).states);
+    if (task_.piece > 0 && task_.steps > 0) {
+      ptx::wait_for_copies();
+      channel.store(channel.states(), p_.checkpoints, slot_of<Shared::kCheckpointSteps>(task_, 0), p_.state);
+    }
+  }
+
+  __device__ __forceinline__ void run_round(const Round& round) {
+    stage_.load_whole(kOutOrDout, round);
     Segment s;
 #pragma unroll 1
     for (int first = 0; first < p_.state; first += Pass<Value>::kStates) {
       const Pass<Value> pass(p_, first);
-      if (first > 0) __syncthreads();
-      if (chunk.first == 0 || pass.states < p_.state)
-        stage_states<Value>(&shared_.A[0][0][0], p_.A, 0, task_, first, pass.states);
-      stage_couplings<T>(shared_, lane_, chunk, pass);
-      ptx::wait_for_copies();
-      __syncthreads();
-      if (first == 0) begin_segment(s, chunk);
-      choose_form(p_, pass, [&]<bool kAnyForm>() { scan_states<kAnyForm>(s, pass); });
-    }
-    end_segment(s);
-    __syncthreads();
-    if (lane_.warp == kStoringWarp) {
-      store_tile<T, kParts == 1>(shared_.tokens[kOutOrDout],
-                                 Patch(shared_.windows[kOutOrDout], 0, chunk.first, task_.channels, chunk.steps));
-    }
-#pragma unroll
-    for (int table = 0; table < Shared::kStateTables; ++table) {
-      const int step = kSteps - table * Shared::kCheckpointSteps;
-      if (p_.checkpoints.data != nullptr && step < chunk.steps + chunk.next.steps) {
-        store_states<Value>(tables_ + table * table_floats(p_.state, kParts), p_.checkpoints,
-                            slot_of<Shared::kCheckpointSteps>(task_, chunk.first + step), task_, p_.state);
+      stage_.complete(round, pass);
+      const Column column{held(channel_of(round.channel()).column.data)};
+      if (first == 0) {
+        stage_.settle_tokens(kU, kDelta, round);
+        const Lane lane;
+        const auto u = stage_.read(kU, lane), delta = stage_.read(kDelta, lane);
+        __syncwarp();
+        stage_.template request_tokens<kZ>(round);
+        if (const Round next = round.next(); next.exists()) stage_.template request_tokens<kU, kDelta>(next);
+        begin_segment(s, u.floats(), delta.floats(), column, round);
       }
+      if (pass.is_plain(p_) && pass.states % 2 == 0) {
+        scan_states<false>(s, column, round, pass);
+      } else {
+        scan_states<true>(s, column, round, pass);
+      }
+      ptx::wait_for_copies();
+      __syncwarp();
+      if (round.is_last_tile()) request_after(round, pass);
+    }
+    stage_.settle_tokens(kZ, kZ, round);
+    const Lane lane;
+    if (p_.views[kZ].present) gate(s.y, stage_.read(kZ, lane).floats());
+    stage_.write(kOutOrDout, round, lane, s.y);
+    if (p_.checkpoints.data != nullptr) store_checkpoints(round);
+    if (round.has_whole_tokens()) {
+      __syncthreads();
+      if (stage_.warp() == kOutOrDout) stage_.store_whole(kOutOrDout, round);
     }
   }
 
-  __device__ __forceinline__ Floats<kRun> read(View view) const {
-    return read_segment<T>(shared_.tokens[view], lane_.channel, lane_.segment);
+  // Requests B, C and, if it changes, A for the pass after this one.
+  __device__ __forceinline__ void request_after(Round round, const Pass<Value>& pass) const {
+    if (pass.is_last(p_)) round = round.next();
+    if (!round.exists()) return;
+    const Pass<Value> next = pass.next(p_);
+    __syncthreads();
+    stage_.request_couplings(round, next);
+    if (pass.states < p_.state) {
+      const Channel<Value> channel = channel_of(0);
+      channel.request(channel.column, p_.A, 0, next.first, next.states);
+    }
   }
 
-  __device__ __forceinline__ void begin_segment(Segment& s, const Stretch& chunk) const {
-    s.dt = time_steps<T>(p_, read(kDelta), bias_, chunk.steps - lane_.segment * kRun);
+  __device__ __forceinline__ void begin_segment(Segment& s, const Floats<kRun>& u, const Floats<kRun>& delta,
+                                                Column column, const Round& round) const {
+    const float D = column[kDRow];
+    s.dt = time_steps<T>(p_, delta, column[kBiasRow], round.steps() - segment_ * kRun);
     s.span = sum(s.dt);
-    const Floats<kRun> u = read(kU);
 #pragma unroll
-    for (int t = 0; t < kRun; ++t) s.input[t] = s.dt[t] * u[t], s.y[t] = D_ * u[t];
+    for (int t = 0; t < kRun; ++t) s.input[t] = s.dt[t] * u[t], s.y[t] = D * u[t];
   }
 
   template <bool kAnyForm>
-  __device__ __forceinline__ void scan_states(Segment& s, const Pass<Value>& pass) {
+  __device__ __forceinline__ void scan_states(Segment& s, Column column, const Round& round, const Pass<Value>& pass) {
     // A lane whose segment begins at a checkpoint looks after that checkpoint's table.
     constexpr int kTableSegments = Shared::kCheckpointSteps / kRun;
-    const bool has_table = lane_.segment % kTableSegments == 0;
-    float* table = tables_ + lane_.segment / kTableSegments * table_floats(p_.state, kParts) +
-                   (pass.first * kTileChannels + lane_.channel) * kParts;
+    const bool has_table = segment_ % kTableSegments == 0;
+    const Column table = column.from(kStateRows + (segment_ / kTableSegments * p_.state + pass.first) * kParts);
 
     const auto prepare = [&](int n) {
-      Prepared next{.decays = {read_value<Value>(shared_.A[n][lane_.channel]), s.dt, s.span}};
-      next.carry = lane_.segment == 0 ? read_value<Value>(table + n * kTileChannels * kParts) : Value{};
-      const auto B = read_coupling<kAnyForm>(shared_, p_, 0, lane_, pass, n);
-      next.local = next.carry;
+      const Value A = column.read<Value>(n);
+      const auto B = stage_.template coupling<kAnyForm>(p_, 0, round, pass, n);
+      Prepared state{.carry = segment_ == 0 ? table.read<Value>(n) : Value{}};
+      state.local = state.carry;
 #pragma unroll
       for (int t = 0; t < kRun; ++t) {
-        next.b[t] = s.input[t] * B[t];
-        next.local = multiply_add(next.decays.each[t], next.local, next.b[t]);
+        state.a[t] = decay(s.dt[t], A);
+        state.b[t] = s.input[t] * B[t];
+        state.local = multiply_add(state.a[t], state.local, state.b[t]);
       }
-      return next;
+      state.whole = whole_decay(A, state.a, s.span);
+      return state;
     };
     const auto finish = [&](const Prepared& state, int n) {
-      const auto C = read_coupling<kAnyForm>(shared_, p_, 1, lane_, pass, n);
-      const Value scanned = scan_segments<Direction::kLater>(state.decays.product, state.local);
-      Value h = lane_.segment == 0 ? state.carry : scanned;
+      const auto C = stage_.template coupling<kAnyForm>(p_, 1, round, pass, n);
+      const Value scanned = scan_segments(state.whole, state.local);
+      if (has_table) table.write(n, scanned);
+      Value h = segment_ == 0 ? state.carry : scanned;
 #pragma unroll
       for (int t = 0; t < kRun; ++t) {
-        h = multiply_add(state.decays.each[t], h, state.b[t]);
+        h = multiply_add(state.a[t], h, state.b[t]);
         s.y[t] = add_real_part(float{kParts} * C[t], h, s.y[t]);
       }
-      if (has_table) write_value(scanned, table + n * kTileChannels * kParts);
     };
 
     if constexpr (kAnyForm) {
@@ -140,30 +161,36 @@ class Forward {
     } else {
       // One state's exponentials fill the waits of the scan of the one before.
       Prepared even = prepare(0);
+      int n = 1;
 #pragma unroll 1
-      for (int n = 0; n < pass.kStates - 2; n += 2) {
-        const Prepared odd = prepare(n + 1);
-        finish(even, n);
-        even = prepare(n + 2);
-        finish(odd, n + 1);
+      for (; n < pass.states - 1; n += 2) {
+        const Prepared odd = prepare(n);
+        finish(even, n - 1);
+        even = prepare(n + 1);
+        finish(odd, n);
       }
-      const Prepared last = prepare(pass.kStates - 1);
-      finish(even, pass.kStates - 2);
-      finish(last, pass.kStates - 1);
+      const Prepared last = prepare(n);
+      finish(even, n - 1);
+      finish(last, n);
     }
   }
 
-  __device__ __forceinline__ void end_segment(Segment& s) {
-    if (p_.views[kZ].present) gate(s.y, read(kZ));
-    write_segment<T>(shared_.tokens[kOutOrDout], lane_.channel, lane_.segment, s.y);
+  __device__ __forceinline__ void store_checkpoints(const Round& round) const {
+    const Channel<Value> channel = channel_of(round.channel());
+#pragma unroll
+    for (int table = 0; table < Shared::kStateTables; ++table) {
+      const int steps = kSteps - table * Shared::kCheckpointSteps;
+      if (round.is_last_chunk() && steps >= round.steps()) continue;
+      channel.store(channel.states().from(table * p_.state * kParts), p_.checkpoints,
+                    slot_of<Shared::kCheckpointSteps>(task_, round.first() + steps), p_.state);
+    }
   }
 
   const ForwardParams& p_;
   Shared& shared_;
-  float* tables_;  // each (state, channel); the first carries the state from chunk to chunk
   const Task& task_;
-  const Lane lane_;
-  float D_, bias_;
+  const Stage<T, Value, Shared> stage_;
+  const int segment_ = held(Lane().segment);
 };
 
 template <class T>

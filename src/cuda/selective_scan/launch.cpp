@@ -1,4 +1,6 @@
 // Turns a selective scan and its plan into the kernels' parameters, and launches them.
+#include <algorithm>
+
 #include "core/text.hpp"
 #include "cuda/selective_scan/plan.hpp"
 
@@ -7,13 +9,22 @@ namespace {
 
 using namespace scan;
 
-TokenView token_view(const SelectiveScan& p, const Tensor& tensor) {
+const char* end_of(const Tensor& tensor) {
+  const auto* first = static_cast<const char*>(tensor.data);
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.rank; ++axis)
+    last += std::max<int64_t>((tensor.shape[axis] - 1) * tensor.strides[axis], 0);
+  return tensor.elements() > 0 ? first + (last + 1) * size_of(tensor.dtype) : first;
+}
+
+TokenView token_view(const SelectiveScan& p, const ScanPlan& plan, const Tensor& tensor) {
   const int64_t size = size_of(p.u.dtype);
   const int64_t row = tensor.strides[1] * size;
   return {.data = static_cast<char*>(tensor.data),
+          .end = end_of(tensor),
           .batch = tensor.strides[0] * size,
           .group = p.group_channels() * row,
-          .tile = kTileChannels * row,
+          .share = plan.share_tiles * kTileChannels * row,
           .row = row,
           .token = tensor.strides[2] * size,
           .present = static_cast<bool>(tensor)};
@@ -24,9 +35,10 @@ TokenView coupling_view(const ScanCoupling& coupling, int half) {
   if (!coupling.varying) return {};
   const int64_t size = size_of(tensor.dtype);
   return {.data = static_cast<char*>(tensor.data) + half * coupling.imaginary * size,
+          .end = end_of(tensor),
           .batch = tensor.strides[0] * size,
           .group = tensor.strides[1] * size,
-          .tile = 0,
+          .share = 0,
           .row = tensor.strides[2] * size,
           .token = tensor.strides[3] * size,
           .present = true};
@@ -39,9 +51,9 @@ StateView state_view(const Tensor& tensor) {
   return {data, 0, tensor.strides[0], tensor.rank == 2 ? tensor.strides[1] : 0};
 }
 
-// Our own buffers put the channels innermost, as the lanes are.
+// Our own buffers are dense, so that a warp's four channels lie together.
 StateView scratch_view(void* data, int64_t channels, int64_t states, int64_t parts) {
-  return {static_cast<float*>(data), states * channels * parts, parts, channels * parts};
+  return {static_cast<float*>(data), channels * states * parts, states * parts, parts};
 }
 
 // What the kernels' parameters share.
@@ -67,14 +79,15 @@ Params scan_params(const SelectiveScan& p, const ScanPlan& plan, const Resources
       .pieces = static_cast<uint32_t>(plan.pieces),
       .groups = static_cast<uint32_t>(p.groups),
       .piece_strips = static_cast<uint32_t>(plan.strips / plan.pieces),
-      .group_tiles = static_cast<uint32_t>(plan.group_tiles),
+      .shares = static_cast<uint32_t>(plan.shares),
+      .share_channels = static_cast<int>(plan.share_tiles * kTileChannels),
       .state = static_cast<int>(p.state),
       .has_constant = !p.B.varying || !p.C.varying,
       .delta_softplus = p.delta_softplus,
       .reverse = p.reverse};
-  params.views[kU] = token_view(p, p.u);
-  params.views[kDelta] = token_view(p, p.delta);
-  params.views[kZ] = token_view(p, p.z);
+  params.views[kU] = token_view(p, plan, p.u);
+  params.views[kDelta] = token_view(p, plan, p.delta);
+  params.views[kZ] = token_view(p, plan, p.z);
   for (int half = 0; half < 2; ++half) {
     params.views[kCouplings + half] = coupling_view(p.B, half);
     params.views[kCouplings + 2 + half] = coupling_view(p.C, half);
@@ -88,7 +101,7 @@ void launch_summary(const SelectiveScan& p, const Tensor* dout, const ScanPlan& 
   if (plan.pieces == 1 || plan.in_turn) return;
   auto params = scan_params<SummaryParams>(p, plan, resources);
   params.for_backward = dout != nullptr;
-  params.views[kU] = token_view(p, params.for_backward ? *dout : p.u);
+  params.views[kU] = token_view(p, plan, params.for_backward ? *dout : p.u);
   if (!params.for_backward) params.views[kZ] = {};
   for (int half = 0; half < 2; ++half) {
     params.views[kCouplings + half] = {};
@@ -128,23 +141,23 @@ void launch_reduce(const SelectiveScanBackward& p, const BackwardParams& backwar
 
 void launch(const SelectiveScanForward& p, const ScanPlan& plan, const Device& device, const Resources& resources) {
   auto params = scan_params<ForwardParams>(p, plan, resources);
-  params.views[kOutOrDout] = token_view(p, p.out);
+  params.views[kOutOrDout] = token_view(p, plan, p.out);
   params.final_state = state_view(p.final_state);
 
   const Stream stream(device, resources.stream);
   stream.fill_zero(resources[plan.flags], plan.flag_count * sizeof(uint32_t));
   launch_summary(p, nullptr, plan, resources, stream);
-  stream.launch("selective_scan/forward", plan.kernel, plan.shape, params);
+  stream.launch(plan.is_serial ? "selective_scan/serial" : "selective_scan/forward", plan.kernel, plan.shape, params);
 }
 
 void launch(const SelectiveScanBackward& p, const ScanBackwardPlan& plan, const Device& device,
             const Resources& resources) {
   auto params = scan_params<BackwardParams>(p, plan, resources);
-  params.views[kOutOrDout] = token_view(p, p.dout);
-  params.views[kGradients + kU] = token_view(p, p.du);
-  params.views[kGradients + kDelta] = token_view(p, p.ddelta);
-  params.views[kGradients + kZ] = token_view(p, p.dz);
-  params.views[kGradients + kOutOrDout] = token_view(p, p.out);
+  params.views[kOutOrDout] = token_view(p, plan, p.dout);
+  params.views[kGradients + kU] = token_view(p, plan, p.du);
+  params.views[kGradients + kDelta] = token_view(p, plan, p.ddelta);
+  params.views[kGradients + kZ] = token_view(p, plan, p.dz);
+  params.views[kGradients + kOutOrDout] = token_view(p, plan, p.out);
   params.dfinal_state = state_view(p.dfinal_state);
   params.dinitial_state = state_view(p.dinitial_state);
   const auto gradients = total_gradients(p);

@@ -9,13 +9,15 @@
 
 namespace sf::cuda::scan {
 
-// A block walks kTileChannels channels of one sequence, or of one piece of it, chunk by chunk. Eight lanes share a
-// channel, and each takes one segment of the chunk's steps. A step is a token, counted in the scan's direction.
+// A block walks one sequence, or one piece of it, chunk by chunk, and in each chunk takes its tiles of kTileChannels
+// channels one after another. Eight lanes share a channel, and each takes one segment of the chunk's steps. A step is a
+// token, counted in the scan's direction.
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kSegments = 8;
 inline constexpr int kWarpChannels = 32 / kSegments;
 inline constexpr int kTileChannels = kWarps * kWarpChannels;
+inline constexpr int kMostTiles = 8;  // of a block
 inline constexpr int kLongChunk = 128;
 inline constexpr int kShortChunk = 64;
 
@@ -32,7 +34,8 @@ inline constexpr int kHalfPass = kPassFloats / 2;
 // A tensor with a time axis, as rows (channels or states) by tokens. Strides are in bytes.
 struct TokenView {
   char* data;
-  int64_t batch, group, tile, row, token;
+  const char* end;  // of the tensor's memory
+  int64_t batch, group, share, row, token;
   bool present;
 };
 
@@ -47,7 +50,7 @@ struct StateView {
   }
 };
 
-// The order of a kernel's TokenViews. Within each four, warp w moves the w-th.
+// The order of a kernel's TokenViews. Where one warp moves a whole tile, warp w takes the w-th of each four.
 enum View : uint8_t {
   kU,
   kDelta,
@@ -64,7 +67,7 @@ struct ScanParams {
   StateView constant_B, constant_C;  // null for one that varies
   StateView checkpoints;             // `sequence` is the stride between slots
   StateView summaries, durations;    // by (sequence, piece): what a piece adds, and the sum of its dt
-  uint32_t* handed;                  // by (sequence, piece, tile) if pieces run in turn, else null; zero at launch
+  uint32_t* handed;  // by (sequence, piece, group, share) if pieces run in turn, else null; zero at launch
   const int32_t* cu_seqlens;
   int64_t length;
   int64_t group_channels;
@@ -73,7 +76,8 @@ struct ScanParams {
   uint32_t pieces;          // of each sequence
   uint32_t groups;
   uint32_t piece_strips;  // sequences times groups, that one more included
-  uint32_t group_tiles;
+  uint32_t shares;        // blocks that a group's channels are dealt out to
+  int share_channels;
   int state;
   bool has_constant;  // B or C
   bool delta_softplus;
@@ -94,7 +98,7 @@ struct SummaryParams : ScanParams {
 // Gradients that are sums over all tokens. Blocks leave them by (sequence, piece), and the reduce kernel adds those.
 enum Total : uint8_t { kTotalA, kTotalB, kTotalC, kTotalD, kTotalBias, kTotals };
 
-// The gradients of a varying B and C are sums over a group's channels. A chain of `links` tiles adds to one buffer,
+// The gradients of a varying B and C are sums over a group's channels. A chain of `links` blocks adds to one buffer,
 // each link after the one before it, and the reduce kernel adds the chains.
 struct Relay {
   // Tokens lie side by side in runs of this many float4, each of which is four floats of the state.
@@ -142,13 +146,15 @@ struct ReduceParams {
   int parts;
 };
 
-// A block's part of the problem: one tile of channels of one piece of a sequence.
+// A block's part of the problem: one share of a group's channels, for one piece of a sequence.
 struct Task {
   int64_t first_token, steps;
   int64_t first_channel;
   int64_t first_slot;  // of the piece's checkpoints, not counting one at its very start
-  uint32_t sequence, piece, batch, group, tile;
+  uint32_t sequence, piece, batch, group, share;
   int channels;
+  uint32_t by_rows, whole;  // a bit for each view that is there: it is dense along time, or it is not
+  bool is_shifted;          // one of the former is unaligned or reversed
 };
 
 // How a warp can walk a tile of a tensor; the first that applies is the fastest.
@@ -158,6 +164,7 @@ enum class Access : uint8_t { kStepVectors, kSteps, kRowVectors, kAny, kAbsent }
 struct alignas(16) Window {
   char* data;
   int64_t row, step;
+  const char* end;
   Access access;
 };
 
@@ -178,46 +185,67 @@ struct Tile {
   alignas(16) char bytes[kRows * kPitch];
 };
 
-// One value of kParts floats for each state of a pass and each channel.
-template <int kParts>
-using PassTable = float[kPassFloats / kParts][kTileChannels][kParts];
+// What a block keeps for each of its channels, as rows of floats. The tables of states come last.
+enum Row : uint8_t { kRateRows = 0, kDRow = kPassFloats, kBiasRow, kDSumRow, kBiasSumRow, kStateRows };
+
+SF_HOST_DEVICE constexpr int channel_rows(int state, int parts, int tables) {
+  return kStateRows + tables * state * parts;
+}
 
 template <int kBytes, int kParts>
 struct ForwardShared {
+  static constexpr bool kTuned = kParts == 1;  // complex scans are compiled with fewer ways through memory
+
   // Complex values take twice the registers and twice the room.
   static constexpr int kSteps = kParts == 1 ? kLongChunk : kShortChunk;
   static constexpr int kCheckpointSteps = checkpoint_steps(kBytes, kParts);
-  static constexpr int kStateTables = kSteps / kCheckpointSteps;
-  static constexpr int kResidents = 3;  // blocks that a multiprocessor's registers must hold
+  static constexpr int kStateTables = kSteps / kCheckpointSteps;  // at a chunk's checkpoints, the one at its end first
+  static constexpr int kResidents = 3;                            // blocks that a multiprocessor's registers must hold
 
   Task task;
   Window windows[kForwardViews];
   Tile<kBytes, kTileChannels, kSteps> tokens[kWarps];
   Tile<4, kHalfPass, kSteps> couplings[kWarps];
-  PassTable<kParts> A;
-  // Followed by the states at each of the chunk's checkpoints, the one at its end first.
+  // Followed by the channels' rows.
 };
+
+// Of the serial forward kernel. The padding keeps the vectors of neighbouring rows in different banks.
+struct alignas(16) SerialShared {
+  static constexpr int kChannels = 2 * kTileChannels;
+  static constexpr int kSteps = 32;
+  static constexpr int kResidents = 4;
+  using Steps = float[kSteps + 4];
+
+  Steps couplings[2][2 * kPassFloats];  // B and C, for this round and the next
+  Steps dt[kChannels], inputs[kChannels];
+};
+
+// Each lane's share of a Total, for the states of one pass. A channel's lanes lie side by side.
+using LaneSums = float[kPassFloats][kThreads + kWarpChannels];
 
 template <int kBytes, int kParts>
 struct BackwardShared {
+  static constexpr bool kTuned = kParts == 1;
   static constexpr int kSteps = checkpoint_steps(kBytes, kParts);
   static constexpr int kCheckpointSteps = kSteps;
   static constexpr int kResidents = kSteps == kShortChunk && kParts == 1 ? 3 : 2;
-  static constexpr int kStateTables = 1;
+  static constexpr int kStateTables = 1;  // the gradient of the state, between chunks
 
   Task task;
   float* chain_sums;
+  const uint32_t* link_before;  // its progress; null if there is none
   Window windows[kBackwardViews];
-  Tile<kBytes, kTileChannels, kSteps> tokens[kWarps];  // each gradient replaces its input
+  // A whole gradient replaces its input, and shifted rows go through one more tile.
+  Tile<kBytes, kTileChannels, kSteps> tokens[kWarps + (kTuned ? 1 : 0)];
   Tile<4, kHalfPass, kSteps> couplings[kWarps];
-  PassTable<kParts> A, starts;
+  float starts[kWarps][kPassFloats][kWarpChannels];
   alignas(16) float coupling_sums[kPassFloats][2][kSteps + 16];  // dB and dC of this block's channels
-  // Followed by the carried gradients of the states, then by LaneSums for A and, if either is constant, B and C.
+  LaneSums dA;
+  // Followed by extra_sums() LaneSums, then by the channels' rows.
+
+  // A constant B or C has no use for its tiles, so its LaneSums lie there if they fit.
+  static constexpr bool kSumsFitTiles = sizeof couplings / 2 >= sizeof(LaneSums);
+  static SF_HOST_DEVICE constexpr int extra_sums(bool has_constant) { return has_constant && !kSumsFitTiles ? 2 : 0; }
 };
-
-// Each thread's share of a Total, for the states of one pass.
-using LaneSums = float[kPassFloats][kThreads + kWarpChannels];
-
-SF_HOST_DEVICE constexpr int table_floats(int state, int parts) { return state * parts * kTileChannels; }
 
 }  // namespace sf::cuda::scan

@@ -13,9 +13,11 @@ namespace sf::cuda {
 
 struct ScanPlan : Plan {
   LaunchShape shape;
-  int64_t pieces = 1;  // of each sequence; more only when multiprocessors would be left idle
-  int64_t strips = 0;  // sequences times pieces times groups
-  int64_t group_tiles = 0;
+  bool is_serial = false;       // the forward kernel without a scan across lanes
+  int64_t pieces = 1;           // of each sequence; more only when multiprocessors would be left idle
+  int64_t strips = 0;           // sequences times pieces times groups
+  int64_t shares = 0;           // blocks in each strip
+  int64_t share_tiles = 1;      // in each; they share one copy of B and C
   int64_t row_checkpoints = 0;  // slots for each batch item
 
   // Pieces run in turn, each taking the state from the one before, or else side by side after the summary kernel.
@@ -30,7 +32,7 @@ struct ScanPlan : Plan {
 
 struct ScanBackwardPlan : ScanPlan {
   int64_t chains = 0;                         // in each strip
-  int64_t links = 0;                          // tiles in each chain
+  int64_t links = 0;                          // blocks in each chain
   int64_t pass_floats = 0, chain_floats = 0;  // of a chain's buffer; 0 if neither B nor C varies
   int64_t first_progress = 0;                 // among the flags
   Scratch<float> chain_sums;

@@ -8,6 +8,7 @@
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/shuffle.cuh"
+#include "cuda/ptx/warpgroup.cuh"
 #include "cuda/selective_scan/params.hpp"
 
 namespace sf::cuda::scan {
@@ -76,26 +77,18 @@ __device__ __forceinline__ Complex decay(float dt, Complex A) {
   return decay(dt, A.re) * Complex{fmaf(-lost, sine, cosine), fmaf(lost, cosine, sine)};
 }
 
-// One state's decays over a segment.
+// The product of a segment's decays. `span` is the sum of its dt.
 template <class Value, size_t kRun>
-struct Decays {
-  Value A;
-  Value each[kRun];
-  Value product;
-
-  // `span` is the sum of dt.
-  __device__ __forceinline__ Decays(Value rate, const std::array<float, kRun>& dt, float span) : A(rate) {
+__device__ __forceinline__ Value whole_decay(Value A, const std::array<Value, kRun>& decays, float span) {
+  if constexpr (std::same_as<Value, float>) {
+    return decay(span, A);
+  } else {
+    Value product = decays[0];  // the rounding of span would cost too much phase
 #pragma unroll
-    for (int t = 0; t < kRun; ++t) each[t] = decay(dt[t], A);
-    if constexpr (std::same_as<Value, float>) {
-      product = decay(span, A);
-    } else {
-      product = each[0];  // the rounding of span would cost too much phase
-#pragma unroll
-      for (int t = 1; t < kRun; ++t) product = product * each[t];
-    }
+    for (int t = 1; t < kRun; ++t) product = product * decays[t];
+    return product;
   }
-};
+}
 
 // Softplus as accurate as T needs. For the 16-bit types a shorter fit of log(1 + e) / e will do: within 7e-5 of its
 // size.
@@ -113,11 +106,21 @@ __device__ __forceinline__ float softplus_for(float x) {
 
 // A thread's place in its block. A warp's channels are the lanes' low bits: that lets pairs of lanes share each read
 // of B and C, and is the axis that a tensor core sums over.
+// It is worked out where it is used: see ptx::fresh_thread_index.
 struct Lane {
-  int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
-  int segment = threadIdx.x % 32 / kWarpChannels;
-  int channel = threadIdx.x / 32 * kWarpChannels + threadIdx.x % kWarpChannels;
+  unsigned thread = ptx::fresh_thread_index();
+  int warp = thread / 32;
+  int segment = thread % 32 / kWarpChannels;
+  int channel = thread / 32 * kWarpChannels + thread % kWarpChannels;
 };
+
+// Keeps a value in a register, where the compiler would work it out again from the thread's index at each use.
+__device__ __forceinline__ int held(int value) { return __shfl_sync(kWholeWarp, value, threadIdx.x); }
+
+template <class T>
+__device__ __forceinline__ T* held(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(static_cast<uint32_t>(held(__cvta_generic_to_shared(shared)))));
+}
 
 enum class Direction : uint8_t { kLater, kEarlier };
 
@@ -139,13 +142,12 @@ __device__ __forceinline__ float sum_segments(float value) {
 
 // Each segment maps what enters it to `factor` times that plus `local`; the first has already taken in the carry.
 // Returns what enters each segment, except to the first, which gets what leaves the last.
-template <Direction kTowards, class Value>
+template <class Value>
 __device__ __forceinline__ Value scan_segments(Value factor, Value local) {
-  constexpr bool kLater = kTowards == Direction::kLater;
 #pragma unroll
   for (int lanes = kWarpChannels; lanes < 32; lanes *= 2) {
     const auto add = [lanes](float sum, float times, float value) {
-      return kLater ? ptx::add_from_below(sum, times, value, lanes) : ptx::add_from_above(sum, times, value, lanes);
+      return ptx::add_from_below(sum, times, value, lanes);
     };
     if constexpr (std::same_as<Value, Complex>) {
       local = {add(add(local.re, -factor.im, local.im), factor.re, local.re),
@@ -154,13 +156,86 @@ __device__ __forceinline__ Value scan_segments(Value factor, Value local) {
       local = add(local, factor, local);
     }
     if (2 * lanes < 32) {
-      factor = factor * shuffle(factor, [lanes](float value) {
-                 return kLater ? __shfl_up_sync(kWholeWarp, value, lanes) : __shfl_down_sync(kWholeWarp, value, lanes);
-               });
+      factor = factor * shuffle(factor, [lanes](float value) { return __shfl_up_sync(kWholeWarp, value, lanes); });
     }
   }
-  const int source = threadIdx.x + (kLater ? 32 - kWarpChannels : kWarpChannels);
+  const int source = threadIdx.x + 32 - kWarpChannels;
   return shuffle(local, [source](float value) { return __shfl_sync(kWholeWarp, value, source); });
 }
+
+// The backward pass scans both ways at once. Level k joins runs of 2^k segments in pairs, across a seam: the state
+// crosses it towards the later run, and its gradient towards the earlier one.
+inline constexpr int kLevels = 3;
+static_assert(kSegments == 1 << kLevels);
+
+// What lies between a segment and its seam at each level, given what each segment spans: a time or a decay.
+template <class Value>
+__device__ __forceinline__ std::array<Value, kLevels> to_seams(Value span, Value nothing, const auto& join) {
+  std::array<Value, kLevels> between{nothing};
+  Value before = nothing, after = nothing;
+#pragma unroll
+  for (int level = 1; level < kLevels; ++level) {
+    const int lanes = kWarpChannels << (level - 1);
+    const Value other = shuffle(span, [lanes](float value) { return __shfl_xor_sync(kWholeWarp, value, lanes); });
+    if ((threadIdx.x & lanes) != 0) {
+      before = join(before, other);
+    } else {
+      after = join(after, other);
+    }
+    span = join(span, other);
+    between[level] = (threadIdx.x & 2 * lanes) != 0 ? before : after;
+  }
+  return between;
+}
+
+// A state and its gradient, at opposite ends of a segment.
+template <class Value>
+struct Ends {
+  Value state, gradient;
+};
+
+class Seams {
+ public:
+  __device__ __forceinline__ Seams() : segment_(held(Lane().segment)) {
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      const int lanes = kWarpChannels << level, within = lanes - kWarpChannels;
+      const int across = threadIdx.x ^ lanes;
+      neighbours_[level] = held(is_later(level) ? across | within : across & ~within);
+    }
+  }
+
+  __device__ __forceinline__ int segment() const { return segment_; }
+
+  // Returns what enters each segment. `carried` enters the chunk, and is zero but in the first and last segment.
+  // `added` is what leaves a segment if nothing enters. At each level one shuffle serves both directions, since the
+  // two lanes that touch a seam each offer what the other side needs.
+  template <class Value>
+  __device__ __forceinline__ Ends<Value> scan(Ends<Value> carried, const Ends<Value>& added, Value whole,
+                                              const std::array<Value, kLevels>& to_seam) const {
+    auto& [h, g] = carried;
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      const Value offered =
+          is_later(level) ? multiply_add(conjugate(whole), g, added.gradient) : multiply_add(whole, h, added.state);
+      const Value crossed = shuffle(offered, [&](float value) {
+        return level == 0 ? __shfl_xor_sync(kWholeWarp, value, kWarpChannels)
+                          : __shfl_sync(kWholeWarp, value, neighbours_[level]);
+      });
+      if (is_later(level)) {
+        h = level == 0 ? h + crossed : multiply_add(to_seam[level], crossed, h);
+      } else {
+        g = level == 0 ? g + crossed : multiply_add(conjugate(to_seam[level]), crossed, g);
+      }
+    }
+    return carried;
+  }
+
+ private:
+  __device__ __forceinline__ bool is_later(int level) const { return (segment_ >> level & 1) != 0; }
+
+  int segment_;
+  int neighbours_[kLevels];  // the lanes just across the seams
+};
 
 }  // namespace sf::cuda::scan

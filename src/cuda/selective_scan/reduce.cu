@@ -11,11 +11,10 @@ namespace {
 __device__ __forceinline__ void add_pieces(const ReduceParams& p, int total, int64_t index) {
   const int parts = total < kTotalD ? p.parts : 1;
   const int states = total < kTotalD ? p.state : 1;
-  const int64_t row = p.channels * parts;
-  const int64_t n = index / row;
-  if (n >= states) return;
-  const int64_t channel = index % row / parts;
-  const int part = index % row % parts;
+  const int64_t channel = index / (states * parts);
+  if (channel >= p.channels) return;
+  const int in_channel = index % (states * parts);
+  const int n = in_channel / parts, part = in_channel % parts;
 
   const StateView& source = p.totals[total];
   const float* term = source.at(0, channel, n) + part;

@@ -16,65 +16,67 @@ class Summary {
   static constexpr int kSteps = Shared::kSteps;
   static constexpr int kRun = kSteps / kSegments;
 
-  __device__ __forceinline__ Summary(const SummaryParams& p, void* memory)
-      : p_(p),
-        shared_(*static_cast<Shared*>(memory)),
-        sums_(reinterpret_cast<float*>(&shared_ + 1)),
-        task_(shared_.task) {}
+  using Round = scan::Round<kSteps>;
 
+  __device__ __forceinline__ Summary(const SummaryParams& p, void* memory)
+      : p_(p), shared_(*static_cast<Shared*>(memory)), task_(shared_.task), stage_(shared_) {}
+
+  // Pieces that run side by side have one tile to a block.
   __device__ __forceinline__ void run() {
-    open_task<T, Direction::kLater>(p_, shared_, blockIdx.x / p_.group_tiles, blockIdx.x % p_.group_tiles);
+    open_task<T, Direction::kLater>(p_, shared_, blockIdx.x / p_.shares, blockIdx.x % p_.shares);
     if (task_.sequence == p_.sequences || task_.piece == (p_.for_backward ? 0 : p_.pieces - 1)) return;
 
-    stage_states<float>(sums_, {}, 0, task_, 0, p_.state);
-    bias_ = per_channel(p_.delta_bias, task_, lane_);
-    const int64_t chunks = ceil_div(task_.steps, kSteps);
+    const Channel<float> channel(task_, 0, reinterpret_cast<float*>(&shared_ + 1), channel_rows(p_.state, 1, 1));
+    Round round(task_, p_.for_backward ? Direction::kLater : Direction::kEarlier);
+    channel.request_scalars(p_);
+    channel.request(channel.states(), {}, 0, 0, p_.state);
+    request_tokens(round);
 #pragma unroll 1
-    for (int64_t done = 0; done < chunks; ++done) {
-      const int64_t first = kSteps * (p_.for_backward ? done : chunks - 1 - done);
-      const int left = min(task_.steps - first, int64_t{2 * kSteps});
-      const Next next =
-          p_.for_backward ? Next{kSteps, min(left - kSteps, kSteps)} : Next{-kSteps, first > 0 ? kSteps : 0};
-      run_chunk({.first = first, .steps = min(left, kSteps), .next = next});
-    }
-    ptx::wait_for_copies();  // an empty piece has yet to; each thread stores the sums that it cleared
+    for (; round.exists(); round = round.next()) run_round(channel, round);
+
     const int64_t index = piece_index(p_, task_, task_.piece);
-    store_states<float>(sums_, p_.summaries, index, task_, p_.state);
-    if (lane_.segment == 0 && lane_.channel < task_.channels) {
-      *p_.durations.at(index, task_.first_channel + lane_.channel, 0) = elapsed_;
-    }
+    channel.store(channel.states(), p_.summaries, index, p_.state);
+    if (channel.segment == 0 && channel.exists) *p_.durations.at(index, channel.index, 0) = elapsed_;
   }
 
  private:
-  __device__ __forceinline__ void run_chunk(const Stretch& chunk) {
-    stage_tokens<T, float>(shared_, lane_, chunk);
+  __device__ __forceinline__ void request_tokens(const Round& round) const {
+    if (round.exists()) stage_.template request_tokens<kU, kZ>(round);
+  }
 
+  __device__ __forceinline__ void run_round(const Channel<float>& channel, const Round& round) {
+    stage_.load_whole(kOutOrDout, round);
     Floats<kRun> time, input;
 #pragma unroll 1
     for (int first = 0; first < p_.state; first += Pass<float>::kStates) {
       const Pass<float> pass(p_, first);
-      stage_states<float>(&shared_.A[0][0][0], p_.A, 0, task_, first, pass.states);
-      stage_couplings<T>(shared_, lane_, chunk, pass);
-      ptx::wait_for_copies();
-      __syncthreads();
-      if (first == 0) begin_segment(time, input, chunk);
+      channel.request(channel.column, p_.A, 0, first, pass.states);
+      stage_.request_couplings(round, pass);
+      stage_.complete(round, pass);
+      if (first == 0) {
+        stage_.settle_tokens(kU, kZ, round);
+        begin_segment(time, input, channel.column[kBiasRow], round);
+        __syncwarp();
+        request_tokens(round.next());
+      }
 #pragma unroll 2
       for (int n = 0; n < pass.states; ++n) {
-        const float A = shared_.A[n][lane_.channel][0];
-        const auto coupling = read_coupling<false>(shared_, p_, 1, lane_, pass, n);
+        const float A = channel.column[n];
+        const auto coupling = stage_.varying(1, n);
         float added = 0;
 #pragma unroll
         for (int t = 0; t < kRun; ++t) added = fmaf(decay(time[t], A), input[t] * coupling[t], added);
         added = sum_segments(added);
-        if (lane_.segment == 0) sums_[(first + n) * kTileChannels + lane_.channel] += added;
+        if (lane_.segment == 0) channel.states()[first + n] += added;
       }
       __syncthreads();
     }
   }
 
-  __device__ __forceinline__ void begin_segment(Floats<kRun>& time, Floats<kRun>& input, const Stretch& chunk) {
-    const auto read = [&](View view) { return read_segment<T>(shared_.tokens[view], lane_.channel, lane_.segment); };
-    const Floats<kRun> dt = time_steps<T>(p_, read(kDelta), bias_, chunk.steps - lane_.segment * kRun);
+  __device__ __forceinline__ void begin_segment(Floats<kRun>& time, Floats<kRun>& input, float bias,
+                                                const Round& round) {
+    const auto read = [&](View view) { return stage_.read(view, lane_).floats(); };
+    const Floats<kRun> dt = time_steps<T>(p_, read(kDelta), bias, round.steps() - lane_.segment * kRun);
     const float span = sum(dt);
     input = read(kU);
     if (p_.views[kZ].present) gate(input, read(kZ));
@@ -93,16 +95,21 @@ class Summary {
   // The spans of the segments that come before this lane's, going that way.
   template <Direction kTowards>
   __device__ __forceinline__ float time_before(float span) const {
-    const float scanned = scan_segments<kTowards>(1.0F, span);
-    return lane_.segment == (kTowards == Direction::kLater ? 0 : kSegments - 1) ? 0.0F : scanned;
+    float before = 0;
+#pragma unroll
+    for (int lanes = kWarpChannels; lanes < 32; lanes *= 2) {
+      const float other = __shfl_xor_sync(kWholeWarp, span, lanes);
+      if (((threadIdx.x & lanes) != 0) == (kTowards == Direction::kLater)) before += other;
+      span += other;
+    }
+    return before;
   }
 
   const SummaryParams& p_;
   Shared& shared_;
-  float* sums_;  // (state, channel)
   const Task& task_;
   const Lane lane_;
-  float bias_;
+  const Stage<T, float, Shared> stage_;
   float elapsed_ = 0;  // in the chunks so far
 };
 
