@@ -232,8 +232,13 @@ TEST(AttentionCudaPlan, TallTilesAreForProblemsThatFillThem) {
   EXPECT_THAT(forward({.batch = 4, .queries = 4096, .heads = 32}).kernel, EndsWith("bf16_d64_192x128"));
   EXPECT_THAT(forward({.batch = 64, .queries = 256, .heads = 32}).kernel, EndsWith("d64_128x128"));
   EXPECT_THAT(forward({.queries = 2048, .heads = 8}).kernel, EndsWith("d64_128x128"));
-  EXPECT_THAT(forward({.head_size = 72}).kernel, EndsWith("d128_128x128"));
-  EXPECT_THAT(forward({.head_size = 136}).kernel, EndsWith("d256_128x64"));
+}
+
+TEST(AttentionCudaPlan, OtherHeadSizesRunOnTheNextVariantUp) {
+  EXPECT_THAT(forward({.head_size = 72}).kernel, EndsWith("d96_128x128"));
+  EXPECT_THAT(forward({.head_size = 104}).kernel, EndsWith("d128_128x128"));
+  EXPECT_THAT(forward({.head_size = 136}).kernel, EndsWith("d192_128x96"));
+  EXPECT_THAT(forward({.head_size = 200}).kernel, EndsWith("d256_128x64"));
 }
 
 TEST(AttentionCudaPlan, DeterministicBackwardHasNoAtomicSum) {

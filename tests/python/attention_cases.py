@@ -101,6 +101,13 @@ class Problem:
         tensors, references = _solved_once(self) if self.device == "cpu" else _solved(self)
         self.judge(self.run(*tensors, **options), tensors, references)
 
+    def check_against_cpu(self):
+        """For the sanitizers: racecheck itself fails in some of PyTorch's matrix products on the GPU."""
+        tensors = self.tensors()
+        references = self.references(*(each.cpu() for each in tensors))
+        moved = [{name: value.to(self.device) for name, value in each.items()} for each in references]
+        self.judge(self.run(*tensors), tensors, moved)
+
     def _floors(self, q, k, v, dout):
         """With one key, dq and dk are multiples of dout . v - dout . out. That is zero on paper and in PyTorch, but
         on a GPU it is two float32 sums taken in different orders, so it is as large as their rounding."""

@@ -109,6 +109,7 @@ def test_each_replay_of_a_graph_draws_a_new_mask(gpu_path):
     graph, outputs = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         results = run(arguments)
+    torch.cuda.synchronize()  # a capture writes torch's seed on its own stream, which could overtake a replay's
     for seed in (1, 2):
         torch.manual_seed(seed)
         graph.replay()

@@ -44,9 +44,9 @@ def test_the_tall_forward_tile(dtype, causal):
 @each_mask
 @each_summing_variant
 def test_dq_summed_beside_dk_and_dv(dtype, causal, head_size, variant, tile):
-    lengths = [(1, 1536), (2, 1535), (tile - 1, 1537), (tile, 1472), (tile + 1, 1473), (3 * tile + 7, 1601)]
+    lengths = [(1, 1792), (2, 1791), (tile - 1, 1793), (tile, 1728), (tile + 1, 1729), (3 * tile + 7, 1857)]
     problems = [Problem(*pair, head_size, dtype, "cuda", 2, 4, 2, causal) for pair in lengths]
-    problems.append(Problem(2900, 2800, head_size - 24, dtype, "cuda", 1, 1, 1, causal))
+    problems.append(Problem(3400, 3300, head_size - 24, dtype, "cuda", 1, 1, 1, causal))
     check_on(variant, "attention_backward", problems)
 
 
@@ -71,7 +71,7 @@ def test_sizes_between_the_powers_of_two(dtype, causal, head_size, value_size, f
 
 
 @each_summing_variant
-@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1400, 100)}], ids=["down-then-up", "head-by-head"])
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1600, 100)}], ids=["down-then-up", "head-by-head"])
 def test_routes_through_grouped_heads(head_size, variant, tile, options):
     """More tiles than blocks, so that some go down and some up, and enough that no group is split."""
     sizes = {"sequences": 1, "heads": 20, "kv_heads": 10}
@@ -81,29 +81,30 @@ def test_routes_through_grouped_heads(head_size, variant, tile, options):
 @pytest.mark.sanitize
 @each_summing_variant
 def test_a_block_sums_dq_for_several_tiles(head_size, variant, tile):
-    heads = multiprocessors() // 10
-    check_on(
-        variant, "attention_backward", [Problem(tile + 9, 1500, head_size, DTYPES[0], "cuda", 1, heads, heads, True)]
-    )
+    heads = multiprocessors() // 11
+    with seqfuse.record_calls() as calls:
+        Problem(tile + 9, 1600, head_size, DTYPES[0], "cuda", 1, heads, heads, True).check_against_cpu()
+    assert calls[-1].kernel.endswith(variant)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("head_size", [64, 96, 128, 192, 256])
 def test_a_block_takes_several_short_tiles(head_size):
-    Problem(150, 600, head_size, device="cuda", batch=multiprocessors(), heads=2, kv_heads=1, causal=True).check()
+    sizes = {"batch": multiprocessors(), "heads": 2, "kv_heads": 1}
+    Problem(150, 600, head_size, device="cuda", causal=True, **sizes).check_against_cpu()
 
 
 RAGGED = {
     "packed": {"packed": "qk"},
     "padded": {"limits": "query_lengths key_lengths key_starts"},
-    "window": {"packed": "qk", "window": (1200, 300), "sinks": True, "dlse": True, "value_size": 40},
+    "window": {"packed": "qk", "window": (2100, 300), "sinks": True, "dlse": True, "value_size": 40},
 }
 
 
 @each_summing_variant
 @pytest.mark.parametrize("options", RAGGED.values(), ids=RAGGED)
 def test_dq_summed_over_ragged_sequences(head_size, variant, tile, options):
-    queries, keys = ((tile + 1, 0, 3 * tile, 5), (3000, 900, 0, 2500)) if "packed" in options else (200, 2500)
+    queries, keys = ((tile + 1, 0, 3 * tile, 5), (4500, 900, 0, 3700)) if "packed" in options else (200, 2500)
     check_on(variant, "attention_backward", [Case(queries, keys, head_size, device="cuda", sequences=4, **options)])
 
 
@@ -111,10 +112,10 @@ def test_dq_summed_over_ragged_sequences(head_size, variant, tile, options):
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("options", [{"causal": True}, RAGGED["window"]], ids=["causal", "ragged"])
 def test_few_key_tiles_are_shared_out_by_query_heads(head_size, options):
-    Case(520, 300, head_size, device="cuda", heads=12, kv_heads=2, **options).check()
+    Case(520, 300, head_size, device="cuda", heads=12, kv_heads=2, **options).check_against_cpu()
 
 
 @pytest.mark.sanitize
 def test_a_block_takes_tiles_of_several_packed_sequences():
     lengths = tuple(index * 37 % 300 for index in range(multiprocessors() // 2))
-    Case(lengths, lengths, device="cuda", sequences=len(lengths), packed="qk", causal=True).check()
+    Case(lengths, lengths, device="cuda", sequences=len(lengths), packed="qk", causal=True).check_against_cpu()

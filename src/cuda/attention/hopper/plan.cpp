@@ -52,8 +52,8 @@ void expect_supported(const Attention& p) {
 // `tiling` comes with what depends on the kernel.
 void schedule(Pass& pass, Plan& plan, const Attention& p, Tiling tiling, bool of_keys, const Device& device) {
   // Each half of L2 keeps its own copy of what its multiprocessors read, and other data pass through as well.
-  constexpr int kL2Parts = 6;
-  constexpr int kClosingL2Parts = 4;
+  constexpr int kL2Parts = 12;
+  constexpr int kClosingL2Parts = 8;
   constexpr int kClosingTilesPerBlock = 4;
   tiling.section_bytes = static_cast<int32_t>(device.l2_bytes / kL2Parts);
   tiling.closing_bytes = kClosingL2Parts * tiling.section_bytes;

@@ -62,7 +62,7 @@ struct KeyConfig {
 #define SF_KEY_VARIANTS(X)                                                                                     \
   X(d64_128x128_dq, .head_size = 64,  .queries = 128, .keys = 128, .key_stages = 2, .pays_from = 640)          \
   X(d64_128x128,    .head_size = 64,  .queries = 128, .keys = 128, .key_stages = 2)                            \
-  X(d96_80x128_dq,  .head_size = 96,  .queries = 80,  .keys = 128, .pays_from = 1280) \
+  X(d96_80x128_dq,  .head_size = 96,  .queries = 80,  .keys = 128, .pays_from = 1536)                          \
   X(d96_96x128,     .head_size = 96,  .queries = 96,  .keys = 128, .key_stages = 2)                            \
   X(d128_80x128_dq, .head_size = 128, .queries = 80,  .keys = 128, .pays_from = 896, .banded_pays_from = 1280) \
   X(d128_64x128,    .head_size = 128, .queries = 64,  .keys = 128, .key_stages = 2)
