@@ -106,7 +106,8 @@ def test_split_equals_whole(backend, scan, cuts):
 )
 def test_any_pack(device, scan, lengths, spare, sizes, sharing):
     torch.manual_seed(0)
-    scan.check(scan.inputs(device, length=sum(lengths) + spare, lengths=lengths, sizes=sizes, heads=2 * sharing))
+    heads = {"heads": 4 * sharing, "groups": 4}  # with two, the sums over all tokens can both cancel by chance
+    scan.check(scan.inputs(device, length=sum(lengths) + spare, lengths=lengths, sizes=sizes, **heads))
 
 
 def slow_to_forget(inputs):

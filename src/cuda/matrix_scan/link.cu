@@ -1,5 +1,7 @@
 // Takes a state through the summaries of a sequence's segments, and leaves in each the state that it starts from. The
 // state's columns evolve on their own, so a block takes kLinkValues of them, in one direction. All is in float32.
+#include <array>
+
 #include "cuda/matrix_scan/tiles.cuh"
 
 namespace sf::cuda::matrix_scan {
@@ -59,16 +61,18 @@ __device__ __forceinline__ void link_delta_rule(const Params& params) {
   __shared__ float4 states[kLinkValues][32];
   __shared__ float4 shares[kLinkValues][kLinkValues][32];
   const Link link{params};
-  float4 map[kRows];
+  std::array<float4, kRows> coming;
   const auto fetch = [&](int step) {
     const int first = kRows * link.warp;
     const int rows = link.has_keys && step < params.split.segments - 1 ? params.in.key_size - first : 0;
     const float4* source = &link.at(params.work.segment_maps, step, params.in.key_size, first);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) map[i] = i < rows ? source[i * (params.in.key_size / 4)] : float4{};
+    for (int i = 0; i < kRows; ++i) coming[i] = i < rows ? source[i * (params.in.key_size / 4)] : float4{};
   };
   fetch(0);
   link.run([&](float4 state, int step) {
+    const auto map = coming;
+    fetch(step + 1);
     states[link.warp][link.lane] = state;
     __syncthreads();
 #pragma unroll 2
@@ -83,7 +87,6 @@ __device__ __forceinline__ void link_delta_rule(const Params& params) {
       }
       shares[column][link.warp][link.lane] = sum;
     }
-    fetch(step + 1);
     __syncthreads();
     float4 sum{};
 #pragma unroll
@@ -108,7 +111,7 @@ __device__ __forceinline__ void link_ssd(const Params& params) {
 
 }  // namespace
 
-SF_CHUNK_KERNEL(delta, link, 32 * kLinkValues, 2, link_delta_rule)
+SF_CHUNK_KERNEL(delta, link, 32 * kLinkValues, 1, link_delta_rule)
 SF_CHUNK_KERNEL(ssd, link, 32 * kLinkValues, 2, link_ssd)
 
 }  // namespace sf::cuda::matrix_scan

@@ -206,8 +206,10 @@ class Ring {
     if (place.tokens > 0) {
 #pragma unroll
       for (int i = 0; i < kChunk / kRows; ++i) rows.of[i] = stage.values.template at<uint4>(row + kRows * i, within);
-      if constexpr (kHopperPath) Loader::meet();  // with cp.async a thread loads over just what it has read here
     }
+    // With cp.async a thread loads over just what it has read here. Even with no results, racecheck needs this meeting
+    // to see that the next load follows the chain's reads.
+    if constexpr (kHopperPath) Loader::meet();
     return [=, &tensor] {
       const int column = panel * kChunk + within;
       const int left = column < value_size ? place.tokens - row : 0;
