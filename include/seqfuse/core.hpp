@@ -40,6 +40,7 @@ inline constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 inline constexpr DLDataType kComplex64{kDLComplex, 64, 1};
 inline constexpr DLDataType kInt32{kDLInt, 32, 1};
 inline constexpr DLDataType kInt64{kDLInt, 64, 1};
+inline constexpr DLDataType kBool{6, 8, 1};  // kDLBool, which older DLPack headers lack
 
 // Describes memory that the caller owns, and converts to the pointer that an argument struct holds. That pointer is
 // good until the view is destroyed, moved or assigned to.

@@ -266,7 +266,7 @@ PyObject* exception_for(sf_status status) {
 }  // namespace
 
 std::vector<const Entry*>& Entry::all() {
-  static std::vector<const Entry*> entries;
+  static auto& entries = *new std::vector<const Entry*>;
   return entries;
 }
 

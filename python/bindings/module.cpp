@@ -76,7 +76,7 @@ Object create_module() {
                                     {"allocators", allocators, METH_VARARGS, nullptr},
                                     {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "seqfuse._native", nullptr, -1, functions};
-  static std::deque<PyMethodDef> entry_functions;
+  static auto& entry_functions = *new std::deque<PyMethodDef>;
 
   Object module = owned(PyModule_Create(&definition));
   add(module.get(), "version", owned(PyUnicode_FromString(sf_version())));
