@@ -78,6 +78,14 @@ TEST(ScanCudaPlan, SerialKernelTakesManyChannelsOfTheUsualForm) {
   EXPECT_FALSE(serial_with([](auto& p) { p.C.varying = false; }));
 }
 
+TEST(ScanCudaPlan, TilesShareABlockOnceTheGpuIsFull) {
+  const Sizes sizes{.batch = 396, .channels = 40, .length = 136, .state = 8};
+  EXPECT_EQ(forward(sizes).share_tiles, 3);
+  EXPECT_EQ(backward(sizes).share_tiles, 3);
+  EXPECT_EQ(backward({.batch = 4, .channels = 40, .length = 136, .state = 8}).share_tiles, 1);
+  EXPECT_EQ(backward({.batch = 396, .channels = 40, .length = 136, .state = 17}).share_tiles, 1);
+}
+
 TEST(ScanCudaPlan, LargestStatesFitTheSmallestSharedMemory) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
     for (const bool is_complex : {false, true}) {

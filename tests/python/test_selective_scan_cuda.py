@@ -79,6 +79,16 @@ def test_pieces_that_run_in_turn(shape):
     check(inputs)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("length", "layout"), [(136, torch.clone), (133, torch.clone), (136, channel_last)], ids=["aligned", "odd", "last"]
+)
+def test_blocks_of_several_tiles(length, layout):
+    """With a sequence for each place on the GPU, a block takes all its channels."""
+    batch = 3 * torch.cuda.get_device_properties(DEVICE).multi_processor_count
+    check(changed(scan_inputs(DEVICE, batch, 40, length, 8, dtype=torch.bfloat16), layout, BY_TOKEN))
+
+
 def serial_inputs(channels=120, **shape):
     """Enough channels for the serial kernel, the last block of which is not full."""
     batch = torch.cuda.get_device_properties(DEVICE).multi_processor_count
