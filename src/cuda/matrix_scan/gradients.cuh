@@ -10,7 +10,7 @@
 
 #include "cuda/matrix_scan/gradient_loads.cuh"
 #include "cuda/matrix_scan/precision.cuh"
-#include "cuda/ptx/wgmma_narrow.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace sf::cuda::matrix_scan {
 

@@ -24,6 +24,27 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
   }
 }
 
+// Starts copying the first `bytes` of 16 aligned ones, and fills the rest with zeros. Unless `bytes` is 0,
+// memcheck counts all 16 as read.
+__device__ __forceinline__ void copy_part_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(shared))), "l"(global), "r"(bytes)
+               : "memory");
+}
+
+// As copy_async<16>, for what is read only once: in L2 such lines take each other's place. ptxas 13.0 emits an illegal
+// instruction if it can take a warp-uniform variable out of the sum that `shared` is, so a swizzle should be applied to
+// the whole address.
+__device__ __forceinline__ void copy_passing_async(uint32_t shared, const void* global, bool present) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+               :
+               : "r"(shared), "l"(global), "r"(present ? 1 : 0), "l"(policy)
+               : "memory");
+}
+
 // Waits for this thread's copies. Other threads see them after a barrier.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -1,4 +1,4 @@
-// One-instruction special functions. Each flushes subnormals to zero.
+// One-instruction special functions. All but tanh flush subnormals to zero.
 #pragma once
 
 namespace sf::cuda {
@@ -28,6 +28,13 @@ __device__ __forceinline__ float log2(float x) {
 __device__ __forceinline__ float reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Relative error at most 2^-11, near zero too.
+__device__ __forceinline__ float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -25,8 +25,8 @@ struct Wgmma;
 
 // Inline assembly has to name each accumulator, so the operand lists are spelt out once for each width in use.
 // clang-format off
-#define SF_NAMES_64 \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define SF_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SF_NAMES_64 SF_NAMES_32 ", " \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SF_NAMES_80 SF_NAMES_64 ", " \
     "%32, %33, %34, %35, %36, %37, %38, %39"
@@ -43,7 +43,8 @@ struct Wgmma;
 
 #define SF_EIGHT(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
                     "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
-#define SF_SUMS_64 SF_EIGHT(0), SF_EIGHT(8), SF_EIGHT(16), SF_EIGHT(24)
+#define SF_SUMS_32 SF_EIGHT(0), SF_EIGHT(8)
+#define SF_SUMS_64 SF_SUMS_32, SF_EIGHT(16), SF_EIGHT(24)
 #define SF_SUMS_80 SF_SUMS_64, SF_EIGHT(32)
 #define SF_SUMS_96 SF_SUMS_80, SF_EIGHT(40)
 #define SF_SUMS_128 SF_SUMS_96, SF_EIGHT(48), SF_EIGHT(56)
@@ -77,6 +78,7 @@ struct Wgmma;
     }                                                                                                         \
   };
 
+SF_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 SF_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 SF_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 SF_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")

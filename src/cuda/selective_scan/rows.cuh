@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/ptx/copy.cuh"
-#include "cuda/ptx/copy_part.cuh"
 #include "cuda/selective_scan/tile.cuh"
 
 namespace sf::cuda::scan {

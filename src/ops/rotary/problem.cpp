@@ -98,7 +98,6 @@ void read_lengths(const sf_cache_append_args& args, CacheAppend& p) {
   p.new_lengths = view(args.new_lengths, "new_lengths", {DType::kInt32});
   expect_shape(p.new_lengths, {sequences});
   expect_device_of(p.new_lengths, p.cache_lengths);
-  expect_writable(p.new_lengths);
   expect_apart(p.new_lengths, {&p.cache_lengths, &p.offsets});
   if (const int64_t capacity = p.route().capacity; capacity > std::numeric_limits<int32_t>::max()) {
     unsupported("k_cache", "got slots of ", capacity, " rows, expected under 2^31");

@@ -7,7 +7,6 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/matrix.cuh"
-#include "cuda/ptx/passing_copy.cuh"
 #include "cuda/ptx/prefetch.cuh"
 #include "cuda/ptx/warpgroup.cuh"
 

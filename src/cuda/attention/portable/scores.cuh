@@ -3,8 +3,8 @@
 
 #include "cuda/attention/portable/params.hpp"
 #include "cuda/attention/portable/tiles.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/ptx/prefetch.cuh"
-#include "cuda/ptx/tanh.cuh"
 
 namespace sf::cuda::attention::portable {
 
