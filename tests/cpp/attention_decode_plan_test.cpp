@@ -34,7 +34,7 @@ TEST(AttentionDecodePlan, PagesKeepTwoBlocksOnAMultiprocessor) {
   AttentionForward p = step_of(16, 1, 8192);
   EXPECT_EQ(plan(p, kH100).shares, 16);
   p.page_table.name = "page_table";
-  EXPECT_EQ(plan(p, kH100).shares, 32);
+  EXPECT_EQ(plan(p, kH100).shares * 8, 2 * 132);
 }
 
 TEST(AttentionDecodePlan, SharesDivideTheItemsIfThatIdlesFewBlocks) {

@@ -27,7 +27,11 @@ struct Sizes {
 template <class Problem>
 Problem described(const Sizes& sizes) {
   Problem p;
-  p.u = {.name = "u", .dtype = sizes.dtype};
+  p.u = {.name = "u",
+         .dtype = sizes.dtype,
+         .rank = 3,
+         .shape = {sizes.batch, sizes.channels, sizes.length},
+         .strides = {sizes.channels * sizes.length, sizes.length, 1}};
   p.B.varying = p.C.varying = sizes.varying;
   p.batch = sizes.batch;
   p.channels = sizes.channels;
@@ -58,9 +62,6 @@ TEST(ScanCudaPlan, NamesTheKernelOfEachTypeAndPass) {
 TEST(ScanCudaPlan, SerialKernelTakesManyChannelsOfTheUsualForm) {
   const auto serial_with = [](const auto& change) {
     auto p = described<SelectiveScanForward>({.batch = 8, .channels = 2048, .length = 1024});
-    p.u.rank = 3;
-    p.u.shape = {p.batch, p.channels, p.length};
-    p.u.strides = {p.channels * p.length, p.length, 1};
     change(p);
     return plan(p, kHopper).kernel == "sf_selective_scan_forward_serial_bf16";
   };
