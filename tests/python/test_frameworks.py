@@ -145,6 +145,13 @@ def test_a_bare_dlpack_array_gives_numpy_results(tensors):
     assert_matches_torch(arrays, tensors, numpy.ndarray)
 
 
+def test_a_final_state_is_refused_for_a_bare_dlpack_array():
+    x, weight = Lender(numpy.ones((1, 2, 5), "float32")), Lender(numpy.ones((2, 3), "float32"))
+    assert seqfuse.causal_conv1d(x, weight)[0, 0].tolist() == [1, 2, 3, 3, 3]
+    with pytest.raises(TypeError, match="^weight: got a Lender without a shape"):
+        seqfuse.causal_conv1d(x, weight, return_final_state=True)
+
+
 @pytest.mark.gpu
 def test_a_bare_dlpack_array_on_the_gpu_is_refused():
     with pytest.raises(NotImplementedError, match="^q: got DLPack device type 2, expected the CPU"):

@@ -118,6 +118,9 @@ def _activation_code(activation: object) -> int:
 
 def _empty_state(framework: Framework, out: Array, weight: Array, cu_seqlens: Array) -> Array:
     """None for arguments that the library is about to refuse, with a better message than this could give."""
+    for name, array in (("weight", weight), ("cu_seqlens", cu_seqlens)):
+        if hasattr(array, "__dlpack__") and not hasattr(array, "shape"):
+            raise TypeError(f"{name}: got a {type(array).__name__} without a shape, expected one for a final state")
     try:
         batch, channels, _ = out.shape
         (_, width), (boundaries,) = weight.shape, (batch + 1,) if cu_seqlens is None else cu_seqlens.shape
