@@ -35,20 +35,22 @@ HWY_INLINE void exp2_bounded(Vec (&x)[kCount]) {
   SF_UNROLL for (int i = 0; i < kCount; ++i) whole[i] = x[i];
   SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = Vec{_mm512_reduce_ps(x[i].raw, kToNearest)};
   SF_UNROLL for (int i = 0; i < kCount; ++i) whole[i] -= x[i];
-  const auto scale = [](Vec y, Vec n) HWY_ATTR { return Vec{_mm512_maskz_scalef_ps(0xffff, y.raw, n.raw)}; };
 #else
   // Floats near 1.5 * 2^23 are whole numbers, so the sum holds round(x) plus the exponent bias in its low bits.
   const Vec shifter = splat(0x1.8p23F + 127);
   SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = at_least(x[i], splat(-127));
   SF_UNROLL for (int i = 0; i < kCount; ++i) whole[i] = x[i] + shifter;
   SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] -= whole[i] - shifter;
-  const auto scale = [](Vec y, Vec n) HWY_ATTR { return y * from_bits(hn::ShiftLeft<23>(to_bits(n))); };
 #endif
   SF_UNROLL for (int i = 0; i < kCount; ++i) series[i] = splat(kCoefficients[0]);
   SF_UNROLL for (int term = 1; term < 6; ++term) {
     SF_UNROLL for (int i = 0; i < kCount; ++i) series[i] = mul_add(series[i], x[i], splat(kCoefficients[term]));
   }
-  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = scale(series[i], whole[i]);
+#if HWY_TARGET == HWY_AVX3
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = Vec{_mm512_maskz_scalef_ps(0xffff, series[i].raw, whole[i].raw)};
+#else
+  SF_UNROLL for (int i = 0; i < kCount; ++i) x[i] = series[i] * from_bits(hn::ShiftLeft<23>(to_bits(whole[i])));
+#endif
 }
 
 HWY_INLINE Vec exp2_bounded(Vec x) {
