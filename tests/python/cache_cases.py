@@ -4,8 +4,7 @@ import itertools
 
 import torch
 
-from helpers import assert_same_bits, assert_within_bound, randn, widen
-from scan_cases import changed
+from helpers import assert_same_bits, assert_within_bound, changed, randn, widen
 from seqfuse.reference.cache import attention_with_cache as reference
 
 CACHES = ("k_cache", "v_cache")

@@ -6,6 +6,7 @@ import torch
 
 import seqfuse
 from helpers import assert_matches_reference, randn
+from layouts import channel_last
 from seqfuse.reference.causal_conv1d import causal_conv1d as reference
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -13,7 +14,7 @@ LAYOUTS = ["channel_first", "channel_last"]
 
 
 def in_layout(tensor, layout):
-    return tensor.mT.contiguous().mT if layout == "channel_last" else tensor.contiguous()
+    return channel_last(tensor) if layout == "channel_last" else tensor.contiguous()
 
 
 def make_case(

@@ -1,6 +1,7 @@
 """What every operator's tests share: the error bound, gradients, and memory that shows stray reads and writes."""
 
 import dataclasses
+import importlib
 import inspect
 import os
 
@@ -30,6 +31,22 @@ def widen(value):
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         return value.detach().to(torch.complex128 if value.is_complex() else torch.float64)
     return value
+
+
+def all_changed(arguments, change):
+    """The dict with change() applied to every tensor, index tensors too."""
+    return {name: change(each) if torch.is_tensor(each) else each for name, each in arguments.items()}
+
+
+def on_device(arguments, device):
+    return all_changed(arguments, lambda each: each.to(device))
+
+
+def changed(tensors, change, names=None):
+    """The dict with change() applied to the tensors that it has of `names`, or to all but the int32 ones."""
+    if names is None:
+        names = [name for name, each in tensors.items() if torch.is_tensor(each) and each.dtype != torch.int32]
+    return {name: change(each) if name in names else each for name, each in tensors.items()}
 
 
 def assert_within_bound(actual, exact, plain, name="result", *, floor=0.0):
@@ -122,19 +139,16 @@ def assert_matches_reference(function, reference, inputs, upstream, floors=None)
     return actual
 
 
+def found_in(package, path):
+    """What a dotted path names below a package, as the package is importable now."""
+    module, _, name = f"{package}.{path}".rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
 def signature_of(function):
     """Its parameters' names, each with its default unless that is None."""
     parameters = inspect.signature(function).parameters.values()
     return " ".join(p.name if p.default in (None, p.empty) else f"{p.name}={p.default}" for p in parameters)
-
-
-def surrounded_by_nan(tensor, margin=8):
-    """The same values, as a slice of a tensor that is longer on every axis and NaN elsewhere. Rows of the last axis
-    stay aligned to 16 bytes if they were."""
-    *outer, last = tensor.shape
-    padded = tensor.new_full([*(size + 2 for size in outer), last + 2 * margin], torch.nan)
-    inner = padded[(*(slice(1, size + 1) for size in outer), slice(margin, margin + last))]
-    return inner.copy_(tensor)
 
 
 def require_memory(device, gib):
@@ -142,14 +156,6 @@ def require_memory(device, gib):
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if (torch.cuda.mem_get_info()[1] if device == "cuda" else host) < gib << 30:
         pytest.skip(f"needs {gib} GiB of memory")
-
-
-def with_huge_stride(tensor, axis, stride):
-    """The same values with `stride` elements between the slices along `axis`. The gaps are never touched, so on the
-    CPU they cost address space and no memory."""
-    slices = tensor.movedim(axis, 0).contiguous()
-    storage = tensor.new_empty((len(slices) - 1) * stride + slices[0].numel())
-    return storage.as_strided(slices.shape, (stride, *slices[0].stride())).copy_(slices).movedim(0, axis)
 
 
 class PoisonedAllocator:

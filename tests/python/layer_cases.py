@@ -4,9 +4,8 @@ import functools
 
 import torch
 
-from helpers import assert_same_bits, run_with_gradients, widen
+from helpers import assert_same_bits, changed, run_with_gradients, widen
 from matrix_scan_cases import BF16, BOUNDS, F32, TIGHTER
-from scan_cases import changed
 from seqfuse.nn import GatedDeltaNet, Mamba2
 from seqfuse.reference.gated_deltanet import gated_deltanet
 from seqfuse.reference.mamba2 import mamba2

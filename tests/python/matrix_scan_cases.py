@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import randn, run_reference, run_with_gradients, widen
-from scan_cases import changed
+from helpers import all_changed, changed, randn, run_reference, run_with_gradients, widen
 from seqfuse.reference.gated_delta_rule import gated_delta_rule as delta_rule_reference
 from seqfuse.reference.ssd import ssd as ssd_reference
 
@@ -106,7 +105,7 @@ class Scan:
         device = "cpu" if len(values) * math.prod(values.shape[2:]) * keys.shape[3] < 2**16 else values.device
 
         def prepare(tensors):
-            return {name: widen(each).to(device) if torch.is_tensor(each) else each for name, each in tensors.items()}
+            return all_changed(tensors, lambda each: widen(each).to(device))
 
         return run_reference(self.reference, prepare(inputs), prepare(upstream))
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import seqfuse
-from helpers import assert_within_bound, randn, run_reference, run_with_gradients, widen
+from helpers import assert_within_bound, changed, on_device, randn, run_reference, run_with_gradients, widen
 from seqfuse.reference.selective_scan import selective_scan as reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -64,9 +64,7 @@ def scan_inputs(
     }
     if lengths is not None:
         inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-    return {
-        name: each.to(device) if torch.is_tensor(each) else each for name, each in inputs.items() if name not in without
-    }
+    return on_device({name: each for name, each in inputs.items() if name not in without}, device)
 
 
 def upstream_for(inputs):
@@ -89,35 +87,3 @@ def check(inputs, upstream=None, function=seqfuse.selective_scan, oracle=referen
         size = exact[name].abs().max().item() if value.numel() else 0
         assert_within_bound(value, exact[name], plain[name], name, floor=SCATTER * size)
     return actual
-
-
-def channel_last(tensor):
-    return tensor.transpose(-1, -2).contiguous().transpose(-1, -2)
-
-
-def changed(tensors, change, names=None):
-    """The dict with change() applied to the tensors that it has of `names`, or to every floating-point one."""
-    if names is None:
-        names = [name for name, each in tensors.items() if torch.is_tensor(each) and each.dtype != torch.int32]
-    return {name: change(each) if name in names else each for name, each in tensors.items()}
-
-
-def every_other(tensor):
-    return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
-
-
-def axes_reversed(tensor):
-    order = tuple(reversed(range(tensor.ndim)))
-    return tensor.permute(order).contiguous().permute(order)
-
-
-def expanded(axis):
-    return lambda tensor: tensor.narrow(axis, 0, 1).expand(tensor.shape)
-
-
-VIEWS = {
-    "every_other": every_other,
-    "axes_reversed": axes_reversed,
-    "same_first": expanded(0),
-    "same_last": expanded(-1),
-}

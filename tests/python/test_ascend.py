@@ -12,10 +12,9 @@ import seqfuse
 from attention_options import Case
 from cache_cases import check_step, step_inputs
 from form_cases import FORM, through_forms
-from helpers import randn, widen
+from helpers import changed, randn, widen
 from layer_cases import FEATURES, check_layer, delta_net
 from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, UNFUSED, assert_accurate
-from scan_cases import changed
 from seqfuse._forms import ascend
 
 ATTENTION = ["npu_fusion_attention", "npu_fusion_attention_grad"]

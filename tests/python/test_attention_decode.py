@@ -6,8 +6,7 @@ import torch
 import attention_cases
 import seqfuse
 from attention_options import Case, judge, run
-from helpers import assert_same_bits
-from scan_cases import changed
+from helpers import assert_same_bits, changed
 
 gpu_path = attention_cases.gpu_path
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison", "gpu_path")]

@@ -8,14 +8,8 @@ import torch
 import attention_cases
 import seqfuse
 from attention_cases import HEAD_SIZES, Problem, reference
-from helpers import (
-    assert_same_bits,
-    assert_same_results,
-    assert_threads_change_no_bit,
-    require_memory,
-    surrounded_by_nan,
-    with_huge_stride,
-)
+from helpers import assert_same_bits, assert_same_results, assert_threads_change_no_bit, require_memory
+from layouts import every_other, misaligned, surrounded_by_nan, with_huge_stride
 from seqfuse.frameworks.torch import FRAMEWORK
 
 backend, device, gpu_path = attention_cases.backend, attention_cases.device, attention_cases.gpu_path
@@ -37,9 +31,9 @@ READ_IN_PLACE = {
 }
 MAY_BE_COPIED = {
     "channels-first": in_memory_order(3, 0, 1, 2),
-    "every-other-channel": lambda tensor: torch.stack([tensor, tensor * torch.nan], dim=4)[..., 0],
+    "every-other-channel": every_other,
     "odd-rows": lambda tensor: surrounded_by_nan(tensor, margin=1),
-    "odd-start": lambda tensor: torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape),
+    "odd-start": misaligned,
 }
 
 

@@ -7,13 +7,14 @@ import attention_cases
 import seqfuse
 from attention_options import Case, check, judge, references_of, run, with_faint_rows
 from helpers import (
+    all_changed,
     assert_same_bits,
     assert_same_results,
     assert_threads_change_no_bit,
+    changed,
     require_memory,
-    surrounded_by_nan,
-    with_huge_stride,
 )
+from layouts import axes_reversed, every_other, misaligned, surrounded_by_nan, with_huge_stride
 
 backend, device, gpu_path = attention_cases.backend, attention_cases.device, attention_cases.gpu_path
 
@@ -33,34 +34,13 @@ FAMILIES = {
 each_family = pytest.mark.parametrize("case", FAMILIES.values(), ids=FAMILIES)
 
 
-def changed(arguments, change, names=None):
-    return {
-        name: change(value) if isinstance(value, torch.Tensor) and (names is None or name in names) else value
-        for name, value in arguments.items()
-    }
-
-
-def every_other(tensor):
-    decoy = tensor * torch.nan if tensor.is_floating_point() else ~tensor
-    return torch.stack([tensor, decoy], dim=-1)[..., 0]
-
-
-def reversed_in_memory(tensor):
-    axes = list(range(tensor.ndim))[::-1]
-    return tensor.permute(axes).contiguous().permute(axes)
-
-
-def misaligned(tensor):
-    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
-
-
 @pytest.mark.usefixtures("poison")
 class TestLayouts:
     @each_family
-    @pytest.mark.parametrize("change", [every_other, reversed_in_memory, misaligned], ids=lambda each: each.__name__)
+    @pytest.mark.parametrize("change", [every_other, axes_reversed, misaligned], ids=lambda each: each.__name__)
     def test_strides_of_every_tensor(self, device, case, change):
         arguments = case.but(device=device, deterministic=True).arguments()
-        assert_same_results(run(changed(arguments, change)), run(arguments))
+        assert_same_results(run(all_changed(arguments, change)), run(arguments))
 
     @pytest.mark.parametrize("margin", [1, 8])
     def test_a_bias_that_is_a_slice_of_a_larger_one(self, backend, margin):
@@ -75,12 +55,12 @@ class TestLayouts:
             return tensor.narrow(min(axis, tensor.ndim - 1), 0, 1).expand_as(tensor)
 
         arguments = changed(arguments, expanded, ("mask", "bias", "dlse"))
-        assert_same_results(run(arguments), run(changed(arguments, torch.Tensor.contiguous)))
+        assert_same_results(run(arguments), run(all_changed(arguments, torch.Tensor.contiguous)))
 
     def test_a_mask_over_broadcast_keys_at_d512(self, backend):
         arguments = Case(5, 33, 512, device=backend.device, sequences=1, kv_heads=4, mask="11qk").arguments()
         arguments = changed(arguments, lambda x: x[:, :, :1].expand_as(x), "kv") | {"deterministic": True}
-        assert_same_results(check(arguments), run(changed(arguments, torch.Tensor.contiguous)))
+        assert_same_results(check(arguments), run(all_changed(arguments, torch.Tensor.contiguous)))
 
     def test_masks_and_biases_with_fewer_axes(self, device):
         arguments = Case(20, 24, device=device, mask="111k", bias="1hqk", deterministic=True).arguments()
@@ -151,7 +131,7 @@ class TestSizes:
         length, size = (16, 64) if device == "cuda" else (2, 8)
         arguments = Case(length, length, size, torch.float16, device, 1000, 1, 1, causal=True).arguments()
         boundaries = torch.arange(80_001, device=device, dtype=torch.int32) * length
-        packed = changed(arguments, lambda x: x.repeat(80, 1, 1, 1).flatten(0, 1)[None])
+        packed = all_changed(arguments, lambda x: x.repeat(80, 1, 1, 1).flatten(0, 1)[None])
         results = run(packed | {"cu_seqlens_q": boundaries, "cu_seqlens_k": boundaries})
         references = references_of(arguments)
         for copy in (0, 65, 79):
@@ -173,7 +153,7 @@ class TestSizes:
     def test_a_bias_and_its_gradient_of_over_2_to_the_32_values(self, gpu_path):
         require_memory("cuda", gib=40)
         arguments = Case(8200, 8200, 64, device="cuda", sequences=1, heads=1, kv_heads=1).arguments()
-        arguments = changed(arguments, lambda x: x.expand(1, -1, 65, -1))
+        arguments = all_changed(arguments, lambda x: x.expand(1, -1, 65, -1))
         arguments["bias"] = torch.randn(1, 65, 8200, 8200, dtype=torch.bfloat16, device="cuda")
         results = run(arguments)
 
@@ -342,7 +322,7 @@ class TestSameBits:
     def test_a_graph_follows_its_index_tensors(self, gpu_path, case):
         arguments = case.but(device="cuda", deterministic=True).arguments()
         expected = run(arguments)
-        captured = changed(arguments, torch.zeros_like)
+        captured = all_changed(arguments, torch.zeros_like)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             results = run(captured)

@@ -124,12 +124,11 @@ def test_packed_lengths_around_every_tile(backend):
     lengths = sorted({0, 1, 2, *(tile + step for tile in TILES[backend.device] for step in (-1, 0, 1))})
     shapes = [(size, torch.bfloat16) for size in (64, 128, 256)] if backend.is_cuda else [(8, torch.float32)]
     common = {"device": backend.device, "sequences": len(lengths), "packed": "qk", "heads": 2, "kv_heads": 1}
+    turns = [(0, True), (len(lengths) // 3, False), (len(lengths) // 2, True)]
     check_all(
         Case(tuple(lengths), tuple(lengths[turn:] + lengths[:turn]), *shape, causal=causal, **common)
         for shape in shapes
-        for turn, causal in [(0, True), (len(lengths) // 3, False), (len(lengths) // 2, True)][
-            : 3 * backend.is_cuda or 2
-        ]
+        for turn, causal in (turns if backend.is_cuda else turns[:2])
     )
 
 

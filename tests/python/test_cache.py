@@ -6,8 +6,8 @@ import torch
 import seqfuse
 from cache_cases import CACHES, check_step, solved, step_inputs
 from compile_cases import assert_compiles, opcheck
-from helpers import assert_same_bits, randn, require_memory, surrounded_by_nan
-from scan_cases import VIEWS, changed
+from helpers import assert_same_bits, changed, randn, require_memory
+from layouts import VIEWS, surrounded_by_nan
 from seqfuse.reference.cache import cache_append as reference_append
 
 pytestmark = pytest.mark.usefixtures("poison")

@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 import seqfuse
 from conv_cases import DTYPES, LAYOUTS, check, in_layout, make_case, random_ids
 from helpers import (
+    all_changed,
     assert_same_bits,
     assert_same_results,
     assert_threads_change_no_bit,
     assert_within_bound,
     randn,
     run_with_gradients,
-    surrounded_by_nan,
     widen,
-    with_huge_stride,
 )
+from layouts import surrounded_by_nan, with_huge_stride
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.ops.causal_conv1d import SILU, causal_conv1d_backward
 from seqfuse.reference.causal_conv1d import causal_conv1d as reference
@@ -360,7 +360,7 @@ def test_autocast_lowers_the_activations_and_keeps_the_filter(device):
 
 def test_numpy_arrays_with_negative_strides():
     inputs, _ = make_case("cpu")
-    arrays = {name: value.numpy() if torch.is_tensor(value) else value for name, value in inputs.items()}
+    arrays = all_changed(inputs, torch.Tensor.numpy)
     arrays |= {name: inputs[name].flip(-1).numpy()[..., ::-1] for name in ("x", "weight")}
     exact = reference(**{name: widen(value) for name, value in inputs.items()})
     for actual, wanted, plain in zip(seqfuse.causal_conv1d(**arrays), exact, reference(**inputs), strict=True):

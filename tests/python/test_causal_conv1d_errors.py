@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import seqfuse
+from helpers import on_device
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.ops.causal_conv1d import SILU, causal_conv1d_backward
 
@@ -14,10 +15,6 @@ ones = torch.ones
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
-
-
-def on(device, arguments):
-    return {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
 
 
 IDS = ints([0] * 8)
@@ -67,14 +64,14 @@ def _check_indices_on_the_gpu_too(device):
 
 @pytest.mark.parametrize(("change", "error", "message"), FORWARD, ids=[case[2] for case in FORWARD])
 def test_forward(device, change, error, message):
-    arguments = on(device, {"x": ones(1, 6, 8), "weight": ones(6, 4)} | change)
+    arguments = on_device({"x": ones(1, 6, 8), "weight": ones(6, 4)} | change, device)
     with pytest.raises(error, match=re.escape(message)):
         seqfuse.causal_conv1d(**arguments, return_final_state=True)
 
 
 @pytest.mark.parametrize(("change", "message"), UPDATE, ids=[case[1] for case in UPDATE])
 def test_update(device, change, message):
-    arguments = on(device, {"x": ones(2, 6), "state": torch.zeros(2, 6, 4), "weight": ones(6, 4)} | change)
+    arguments = on_device({"x": ones(2, 6), "state": torch.zeros(2, 6, 4), "weight": ones(6, 4)} | change, device)
     with pytest.raises(ValueError, match=re.escape(message)):
         seqfuse.causal_conv1d_update(**arguments)
     assert not arguments["state"].any()

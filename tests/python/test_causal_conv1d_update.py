@@ -5,7 +5,8 @@ import torch
 
 import seqfuse
 from conv_cases import DTYPES, make_case
-from helpers import assert_same_bits, assert_within_bound, randn, surrounded_by_nan, widen, with_huge_stride
+from helpers import all_changed, assert_same_bits, assert_within_bound, randn, widen
+from layouts import surrounded_by_nan, with_huge_stride
 from seqfuse.reference.causal_conv1d import causal_conv1d_update as reference
 
 pytestmark = pytest.mark.usefixtures("poison")
@@ -122,6 +123,6 @@ def test_runs_under_autograd_and_refuses_backward(device):
 
 def test_numpy_state_is_updated_in_place():
     step = make_step("cpu")
-    arrays = {name: value.clone().numpy() if torch.is_tensor(value) else value for name, value in step.items()}
+    arrays = all_changed(step, lambda each: each.clone().numpy())
     assert_same_bits(torch.from_numpy(seqfuse.causal_conv1d_update(**arrays)), check(step))
     assert_same_bits(torch.from_numpy(arrays["state"]), step["state"])

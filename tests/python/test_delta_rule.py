@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from helpers import assert_same_bits
+from helpers import assert_same_bits, changed
 from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, UNFUSED, misses
-from scan_cases import changed
 
 pytestmark = pytest.mark.usefixtures("poison")
 

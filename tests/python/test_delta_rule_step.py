@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import assert_same_bits, randn, require_memory, surrounded_by_nan, widen, with_huge_stride
+from helpers import assert_same_bits, changed, on_device, randn, require_memory, widen
+from layouts import VIEWS, surrounded_by_nan, with_huge_stride
 from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, ODD_SIZES, SIZES, UNFUSED, assert_accurate
-from scan_cases import VIEWS, changed
 
 pytestmark = pytest.mark.usefixtures("poison")
 
@@ -16,7 +16,7 @@ step = seqfuse.gated_delta_rule_step
 def inputs_for(device, **shape):
     """The same values on every device."""
     inputs = DELTA_RULE.inputs("cpu", **{"batch": 3, "length": 3} | shape)
-    return {name: each.to(device) if torch.is_tensor(each) else each for name, each in inputs.items()}
+    return on_device(inputs, device)
 
 
 def exact_for(inputs):
@@ -188,7 +188,7 @@ def test_it_runs_under_autograd_but_has_no_gradient(device):
 def test_bad_arguments_leave_the_state(device, change, message):
     inputs = inputs_for(device) | {"in_place": True, "state_indices": torch.arange(3, device=device)}
     before = inputs["initial_state"].clone()
-    change = {name: each.to(device) if torch.is_tensor(each) else each for name, each in change.items()}
+    change = on_device(change, device)
     with seqfuse.override_settings(check="1"), pytest.raises((ValueError, TypeError), match=f"^{message}"):
         step(**inputs | change)
     assert_same_bits(inputs["initial_state"], before)

@@ -1,13 +1,13 @@
 """The names that seqfuse serves as fla."""
 
-import importlib
+import functools
 
 import pytest
 import torch
 from torch.nn.functional import rms_norm, silu
 
 import seqfuse
-from helpers import assert_same_bits, randn, run_with_gradients, signature_of
+from helpers import assert_same_bits, found_in, randn, run_with_gradients, signature_of
 from layer_cases import FEATURES, assert_agree, check_layer, delta_net, working_dtype
 from matrix_scan_cases import BF16, DELTA_RULE, F32, UNFUSED, assert_accurate
 from seqfuse.reference.causal_conv1d import causal_conv1d
@@ -15,9 +15,7 @@ from seqfuse.reference.causal_conv1d import causal_conv1d
 pytestmark = pytest.mark.usefixtures("peers")
 
 
-def find(path):
-    module, _, name = f"fla.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
+find = functools.partial(found_in, "fla")
 
 
 STATES = "scale initial_state output_final_state=False use_qk_l2norm_in_kernel=False"

@@ -11,10 +11,9 @@ import seqfuse
 from attention_options import Case, check, random_case, with_faint_rows
 from cache_cases import check_step, step_inputs
 from form_cases import FORM, through_forms
-from helpers import assert_matches_reference, assert_same_bits, assert_within_bound, randn, widen
+from helpers import assert_matches_reference, assert_same_bits, assert_within_bound, changed, randn, widen
 from layer_cases import FEATURES, assert_agree, check_layer, delta_net, mamba_2, results_of
 from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, SSD, UNFUSED, assert_accurate, both_scans
-from scan_cases import changed
 from seqfuse.nn import Mamba
 from seqfuse.reference import causal_conv1d, norm, rotary, selective_state_update
 

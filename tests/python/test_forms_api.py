@@ -14,9 +14,10 @@ from cache_cases import step_inputs
 from compile_cases import assert_compiles
 from conv_cases import make_case
 from form_cases import FORM, through_forms
-from helpers import assert_same_bits, randn, run_with_gradients
+from helpers import assert_same_bits, changed, randn, run_with_gradients
+from layouts import VIEWS
 from matrix_scan_cases import DELTA_RULE, SSD
-from scan_cases import VIEWS, changed, scan_inputs, upstream_for
+from scan_cases import scan_inputs, upstream_for
 from seqfuse import _calls, _forms, _native
 from seqfuse._forms import devices, dispatch
 from seqfuse.cli import main

@@ -1,3 +1,5 @@
+"""seqfuse.nn.Mamba and the norm layers: their maths, caches and first values."""
+
 import copy
 import functools
 import math
@@ -7,8 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import seqfuse
-from helpers import assert_same_bits, assert_within_bound, randn, run_with_gradients, surrounded_by_nan, widen
+from helpers import assert_same_bits, assert_within_bound, randn, run_with_gradients, widen
 from layer_cases import assert_output_may_change_in_place, results_of
+from layouts import surrounded_by_nan
 from seqfuse.nn import LayerNorm, Mamba, MambaCache, RMSNorm
 from seqfuse.reference.mamba import mamba as reference
 

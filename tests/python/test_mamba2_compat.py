@@ -1,24 +1,21 @@
 """Mamba-2's names in mamba_ssm."""
 
-import importlib
+import functools
 
 import pytest
 import torch
 from torch.nn.functional import linear, silu
 
-from helpers import assert_same_bits, randn, run_with_gradients, signature_of, widen
+from helpers import assert_same_bits, changed, found_in, randn, run_with_gradients, signature_of, widen
 from layer_cases import FEATURES, assert_agree, assert_as_accurate, check_layer, mamba_2, results_of, working_dtype
 from matrix_scan_cases import BF16, F32, SSD, assert_accurate
-from scan_cases import changed
 from seqfuse.reference.causal_conv1d import causal_conv1d
 from seqfuse.reference.norm import rms_norm
 
 pytestmark = pytest.mark.usefixtures("peers")
 
 
-def find(path):
-    module, _, name = f"mamba_ssm.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
+find = functools.partial(found_in, "mamba_ssm")
 
 
 SCAN, SPLIT = (f"ops.triton.ssd_combined.mamba_{name}_scan_combined" for name in ("chunk", "split_conv1d"))

@@ -1,3 +1,6 @@
+"""Mamba's names in mamba_ssm: the inner function, the state update, the norms and the layer."""
+
+import functools
 import importlib
 import inspect
 
@@ -6,7 +9,7 @@ import torch
 from torch.nn.functional import layer_norm, rms_norm, silu
 
 import seqfuse
-from helpers import assert_matches_reference, assert_same_bits, randn, run_with_gradients, signature_of
+from helpers import assert_matches_reference, assert_same_bits, found_in, randn, run_with_gradients, signature_of
 from seqfuse.nn import Mamba
 
 pytestmark = pytest.mark.usefixtures("peers")
@@ -15,9 +18,7 @@ BF16 = torch.bfloat16
 BATCH, CHANNELS, STATE, RANK, FEATURES = 24, 32, 8, 4, 24
 
 
-def find(path):
-    module, _, name = f"mamba_ssm.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
+find = functools.partial(found_in, "mamba_ssm")
 
 
 NORM = "x weight bias residual x1 weight1 bias1 eps=1e-06 dropout_p=0.0 rowscale prenorm=False residual_in_fp32=False"

@@ -6,15 +6,9 @@ import torch
 from hypothesis import strategies
 
 import seqfuse
-from helpers import (
-    assert_same_bits,
-    assert_threads_change_no_bit,
-    require_memory,
-    run_with_gradients,
-    surrounded_by_nan,
-)
+from helpers import assert_same_bits, assert_threads_change_no_bit, changed, require_memory, run_with_gradients
+from layouts import VIEWS, spreader, surrounded_by_nan
 from matrix_scan_cases import BF16, F16, F32, ODD_SIZES, SIZES, assert_accurate, both_scans
-from scan_cases import VIEWS, changed
 
 pytestmark = [pytest.mark.usefixtures("poison"), both_scans]
 
@@ -165,14 +159,7 @@ def test_offsets_past_32_bits(device, scan, axis, stride):
     require_memory(device, 12)
     inputs = scan.inputs(device, heads=3, groups=3, sizes=(16, 16))
     upstream = scan.upstream(inputs)
-    storage = upstream["out"].new_empty((upstream["out"].shape[axis] - 1) * stride + 2**15)
-    offsets = iter(range(0, 2**15, 2**12))
-
-    def spread(tensor):
-        slices = tensor.movedim(axis, 0).contiguous()
-        view = storage.as_strided(slices.shape, (stride, *slices[0].stride()), next(offsets))
-        return view.copy_(slices).movedim(0, axis)
-
+    spread = spreader(upstream["out"], axis, stride, slice_elements=2**12, tensors=8)
     actual = scan.run(changed(inputs, spread, scan.by_token), changed(upstream, spread, ["out"]))
     assert_accurate(actual, scan.exact(inputs, upstream))
 
@@ -264,7 +251,7 @@ def test_nan_stays_in_its_sequence(backend, scan):
         assert_same_bits(dirty[name][::2], clean[name][::2], name)
 
 
-@pytest.mark.parametrize("view", ["every_other", "axes_reversed", "same_first", "same_last"])
+@pytest.mark.parametrize("view", VIEWS)
 def test_strided_inputs_and_upstream_gradients(backend, scan, view):
     """Keys whose values are all alike are the stable range's matter, not this test's."""
     inputs = scan.inputs(backend.device)

@@ -6,13 +6,8 @@ import torch
 import torch.utils.checkpoint
 
 import seqfuse
-from helpers import assert_same_bits
+from helpers import all_changed, assert_same_bits, changed, on_device
 from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, SSD, both_scans
-from scan_cases import changed
-
-
-def converted(inputs, convert):
-    return {name: convert(each) if torch.is_tensor(each) else each for name, each in inputs.items()}
 
 
 @pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
@@ -24,7 +19,7 @@ def converted(inputs, convert):
 def test_other_libraries(scan, function, library):
     module = pytest.importorskip(library)
     inputs = scan.inputs("cpu", dtype=F16, lengths=[9, 61])
-    arrays = converted(inputs, lambda each: module.asarray(each.numpy()))
+    arrays = all_changed(inputs, lambda each: module.asarray(each.numpy()))
     for actual, expected in zip(function(**arrays), function(**inputs), strict=True):
         assert isinstance(actual, module.ndarray)
         assert_same_bits(torch.tensor(numpy.asarray(actual)), expected)
@@ -33,7 +28,7 @@ def test_other_libraries(scan, function, library):
 @both_scans
 def test_negative_strides(scan):
     inputs = scan.inputs("cpu", dtype=F32)
-    flipped = converted(inputs, lambda each: numpy.flip(numpy.flip(each.numpy()).copy()))
+    flipped = all_changed(inputs, lambda each: numpy.flip(numpy.flip(each.numpy()).copy()))
     for actual, expected in zip(scan.function(**flipped), scan.function(**inputs), strict=True):
         assert_same_bits(torch.from_numpy(actual), expected)
 
@@ -107,7 +102,7 @@ def test_cuda_graph_replay_sees_new_values_and_boundaries(scan):
 def test_it_runs_on_the_tensors_device(scan):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    scan.check(converted(scan.inputs("cuda"), lambda each: each.to("cuda:1")))
+    scan.check(on_device(scan.inputs("cuda"), "cuda:1"))
     assert torch.cuda.current_device() == 0
 
 

@@ -1,17 +1,19 @@
+"""RMS and layer norm against float64, on every back end."""
+
 import numpy
 import pytest
 import torch
 
 import seqfuse
 from helpers import (
+    all_changed,
     assert_matches_reference,
     assert_same_bits,
     assert_threads_change_no_bit,
     randn,
     run_with_gradients,
-    surrounded_by_nan,
-    with_huge_stride,
 )
+from layouts import expanded, surrounded_by_nan, with_huge_stride
 from seqfuse.reference import norm as reference
 
 pytestmark = pytest.mark.usefixtures("poison")
@@ -159,7 +161,7 @@ def test_axes_past_65535(device, rows, groups):
 LAYOUTS = {
     "sliced": surrounded_by_nan,
     "misaligned": lambda tensor: surrounded_by_nan(tensor, margin=1),
-    "broadcast": lambda tensor: tensor[:1].expand_as(tensor),
+    "broadcast": expanded(0),
     "transposed": lambda tensor: tensor.t().contiguous().t(),
 }
 
@@ -236,7 +238,7 @@ def test_the_thread_count_changes_no_bit():
 
 def test_numpy_arrays():
     inputs, _ = make("cpu", 4, 24, dtype=F16, residual=F32, gate=True)
-    arrays = {name: value.numpy() if torch.is_tensor(value) else value for name, value in inputs.items()}
+    arrays = all_changed(inputs, torch.Tensor.numpy)
     for actual, expected in zip(seqfuse.rms_norm(**arrays), seqfuse.rms_norm(**inputs), strict=True):
         numpy.testing.assert_array_equal(actual, expected.numpy())
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import assert_same_bits, surrounded_by_nan, with_huge_stride
+from helpers import assert_same_bits, changed
+from layouts import VIEWS, surrounded_by_nan, with_huge_stride
 from matrix_scan_cases import BF16, DELTA_RULE, F16, F32, SSD, UNFUSED, both_scans
-from scan_cases import VIEWS, changed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison")]
 

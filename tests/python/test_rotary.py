@@ -7,15 +7,8 @@ import torch
 
 import seqfuse
 from compile_cases import assert_compiles, opcheck
-from helpers import (
-    assert_matches_reference,
-    assert_same_bits,
-    randn,
-    require_memory,
-    surrounded_by_nan,
-    with_huge_stride,
-)
-from scan_cases import VIEWS
+from helpers import assert_matches_reference, assert_same_bits, on_device, randn, require_memory
+from layouts import VIEWS, surrounded_by_nan, with_huge_stride
 from seqfuse.reference.rotary import rotary as reference
 
 pytestmark = pytest.mark.usefixtures("poison")
@@ -144,7 +137,7 @@ def test_compiles(in_place):
 def test_bad_arguments(device, change, kind, message):
     cos, sin = tables(5, 4, "cpu")
     arguments = {"x": torch.ones(2, 3, 1, 8), "cos": cos, "sin": sin} | change
-    arguments = {name: each.to(device) if torch.is_tensor(each) else each for name, each in arguments.items()}
+    arguments = on_device(arguments, device)
     before = arguments["x"].clone()
     with seqfuse.override_settings(check="1"), pytest.raises(kind, match=f"^{message}"):
         seqfuse.rotary(**arguments, in_place=True)

@@ -10,8 +10,9 @@ import torch
 from hypothesis import strategies
 
 import seqfuse
-from helpers import assert_matches_reference, assert_same_bits, run_with_gradients
-from scan_cases import BY_TOKEN, DTYPES, OPTIONAL, changed, channel_last, check, reference, scan_inputs, upstream_for
+from helpers import assert_matches_reference, assert_same_bits, changed, run_with_gradients
+from layouts import channel_last
+from scan_cases import BY_TOKEN, DTYPES, OPTIONAL, check, reference, scan_inputs, upstream_for
 
 pytestmark = pytest.mark.usefixtures("poison")
 

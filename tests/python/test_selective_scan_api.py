@@ -9,28 +9,24 @@ import torch
 import torch.utils.checkpoint
 
 import seqfuse
-from helpers import assert_same_bits, randn, run_with_gradients
-from scan_cases import BY_TOKEN, changed, check, scan_inputs, upstream_for
+from helpers import all_changed, assert_same_bits, changed, randn, run_with_gradients
+from scan_cases import BY_TOKEN, check, scan_inputs, upstream_for
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.ops.selective_scan import selective_scan_backward, selective_scan_forward
-
-
-def as_numpy(inputs):
-    return {name: each.numpy() if torch.is_tensor(each) else each for name, each in inputs.items()}
 
 
 @pytest.mark.parametrize("shape", [{}, {"dtype": torch.float16, "lengths": [9, 61]}, {"is_complex": True}], ids=str)
 def test_numpy_arrays(shape):
     inputs = scan_inputs("cpu", **shape)
     for actual, expected in zip(
-        seqfuse.selective_scan(**as_numpy(inputs)), seqfuse.selective_scan(**inputs), strict=True
+        seqfuse.selective_scan(**all_changed(inputs, torch.Tensor.numpy)), seqfuse.selective_scan(**inputs), strict=True
     ):
         assert isinstance(actual, numpy.ndarray)
         assert_same_bits(torch.from_numpy(actual), expected)
 
 
 def test_negative_strides_equal_the_reverse_direction():
-    inputs = as_numpy(scan_inputs("cpu"))
+    inputs = all_changed(scan_inputs("cpu"), torch.Tensor.numpy)
     out, state = seqfuse.selective_scan(**changed(inputs, lambda each: each[..., ::-1], BY_TOKEN))
     expected_out, expected_state = seqfuse.selective_scan(**inputs | {"reverse": True})
     assert numpy.array_equal(out[..., ::-1], expected_out)

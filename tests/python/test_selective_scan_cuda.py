@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import assert_same_bits, run_with_gradients
-from scan_cases import BY_TOKEN, DTYPES, OPTIONAL, changed, channel_last, check, scan_inputs, upstream_for
+from helpers import assert_same_bits, changed, run_with_gradients
+from layouts import channel_last
+from scan_cases import BY_TOKEN, DTYPES, OPTIONAL, check, scan_inputs, upstream_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison")]
 

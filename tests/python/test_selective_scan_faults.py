@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import seqfuse
-from helpers import assert_same_bits, assert_threads_change_no_bit, run_with_gradients, surrounded_by_nan
-from scan_cases import BY_TOKEN, DTYPES, VIEWS, changed, channel_last, check, scan_inputs, upstream_for
+from helpers import assert_same_bits, assert_threads_change_no_bit, changed, run_with_gradients
+from layouts import VIEWS, channel_last, spreader, surrounded_by_nan
+from scan_cases import BY_TOKEN, DTYPES, check, scan_inputs, upstream_for
 from seqfuse.frameworks.torch import FRAMEWORK
 from seqfuse.ops.selective_scan import selective_scan_backward, selective_scan_forward
 
@@ -43,16 +44,9 @@ def test_offsets_past_32_bits(device, axis, stride):
     upstream = upstream_for(inputs)
     expected = both_passes(inputs, upstream)
     try:
-        storage = inputs["u"].new_empty((inputs["u"].shape[axis] - 1) * stride + 2**14)
+        spread = spreader(inputs["u"], axis, stride, slice_elements=512, tensors=32)
     except RuntimeError:
         pytest.skip("needs 8 GiB of address space")
-    offsets = iter(range(0, 2**14, 512))
-
-    def spread(tensor):
-        slices = tensor.movedim(axis, 0).contiguous()
-        view = storage.as_strided(slices.shape, (stride, *slices[0].stride()), next(offsets))
-        return view.copy_(slices).movedim(0, axis)
-
     buffers = {f"d{name}": spread(torch.full_like(inputs[name], torch.nan)) for name in BY_TOKEN}
     actual = both_passes(changed(inputs, spread, BY_TOKEN), changed(upstream, spread, ["out"]), **buffers)
     assert_equal_to_rounding(actual, expected)

@@ -1,9 +1,12 @@
+"""The selective scan's decode step."""
+
 import numpy
 import pytest
 import torch
 
 import seqfuse
-from helpers import assert_same_bits, assert_within_bound, randn, surrounded_by_nan, widen, with_huge_stride
+from helpers import all_changed, assert_same_bits, assert_within_bound, randn, widen
+from layouts import every_other, expanded, surrounded_by_nan, with_huge_stride
 from seqfuse.reference.selective_scan import selective_scan as reference_scan
 from seqfuse.reference.selective_state_update import selective_state_update as reference
 
@@ -161,8 +164,8 @@ LAYOUTS = {
     "sliced": surrounded_by_nan,
     "misaligned": lambda tensor: surrounded_by_nan(tensor, margin=1),
     "transposed": lambda tensor: tensor.transpose(0, -1).contiguous().transpose(0, -1),
-    "every other": lambda tensor: torch.stack([tensor, tensor * torch.nan], -1)[..., 0],
-    "broadcast": lambda tensor: tensor[:1].expand_as(tensor),
+    "every other": every_other,
+    "broadcast": expanded(0),
 }
 
 
@@ -272,7 +275,7 @@ def test_a_cuda_graph_replays_steps(channels, size):
 def test_numpy_arrays_are_updated_in_place():
     inputs = make("cpu", 2, *GENERAL)
     expected = run(seqfuse.selective_state_update, inputs)
-    arrays = {name: value.numpy() if torch.is_tensor(value) else value for name, value in inputs.items()}
+    arrays = all_changed(inputs, torch.Tensor.numpy)
     numpy.testing.assert_array_equal(seqfuse.selective_state_update(**arrays), expected[0].numpy())
     numpy.testing.assert_array_equal(arrays["state"], expected[1].numpy())
 
