@@ -93,7 +93,10 @@ def on_back_ends(cpu, gpu, untuned):
 
 
 def alone(shapes):
-    return {f"{shape}-{name}": case.but(**each) for shape, case in shapes.items() for name, each in OPTIONS.items()}
+    cases = {f"{shape}-{name}": case.but(**each) for shape, case in shapes.items() for name, each in OPTIONS.items()}
+    # dsinks has one value for each head. In float32 nothing else rounds, and the largest of four errors is luck.
+    few = [name for name, case in cases.items() if case.sinks and case.dtype == torch.float32 and case.device == "cpu"]
+    return cases | {name: cases[name].but(heads=16) for name in few}
 
 
 def sample(device, **counts):
