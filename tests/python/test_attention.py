@@ -140,6 +140,16 @@ def test_float32_gradients_of_one_query_carry_the_rounding_of_lse(isa):
         assert_within_bound(value, exact[name], plain[name], name, floor=floor)
 
 
+@pytest.mark.parametrize("isa", seqfuse.cpu_isas())
+def test_float32_sums_over_a_block_of_keys_lose_little(isa):
+    """Equal scores leave only the sum of values. Taken in one run of 256, its RMS error is 2 epsilons."""
+    v = 1 + torch.rand(1, 256, 32, 64)
+    with seqfuse.override_settings(cpu_isa=isa):
+        out = seqfuse.attention(torch.zeros(1, 40, 32, 64), v, v)
+    exact = v.double().mean(dim=1, keepdim=True)
+    assert (out / exact - 1).square().mean().sqrt() < torch.finfo(torch.float32).eps
+
+
 @each_head_size
 @each_mask
 @pytest.mark.parametrize("deterministic", [False, True], ids=["any-order", "deterministic"])

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "cpu/attention/thin.hpp"
@@ -15,11 +16,19 @@ namespace {
 
 // The channels of a score that are summed at a time. One long sum rounds more than float32 results can hide, and twice
 // as often without fused multiply-adds. With few queries or keys there is no averaging over them either, and the time
-// goes into copies.
+// goes into copies. Wide heads take longer runs, since joining each to the score costs them the most time.
 int64_t score_run(const AttentionSequence& sequence) {
   constexpr int64_t kFew = 32;
-  if (sequence.call.p.q.dtype != DType::kFloat32) return kMaxAttentionHeadSize;
-  return !HWY_NATIVE_FMA || std::min(sequence.queries.length, sequence.keys.length) < kFew ? 16 : 128;
+  const Attention& p = sequence.call.p;
+  if (p.q.dtype != DType::kFloat32) return kMaxAttentionHeadSize;
+  const bool has_few = std::min(sequence.queries.length, sequence.keys.length) < kFew;
+  return HWY_NATIVE_FMA && !has_few && p.head_size > 64 ? 32 : 16;
+}
+
+// The keys or rows that are summed at a time into the output or a gradient. A whole block's sum would be most of a
+// float32 result's error.
+int64_t block_run(const Attention& p) {
+  return p.q.dtype == DType::kFloat32 ? 32 : std::numeric_limits<int64_t>::max();
 }
 
 // Sums each score in the order of the forward kernel for few rows.
@@ -108,8 +117,9 @@ void ForwardProducts::score(Range rows, Range keys, Matrix scores) {
 void ForwardProducts::add_values(Matrix weights, int64_t rows, Range keys, Matrix out) {
   const int64_t key = keys.begin - block_.begin;
   if (matrix_unit_ == nullptr) {
-    return multiply(plain(weights), plan_.v.at(scratch_).from(key), out,
-                    {.rows = rows, .columns = p_.value_size, .depth = keys.size(), .accumulate = true});
+    return multiply_in_runs(plain(weights), plan_.v.at(scratch_).from(key), out,
+                            {.rows = rows, .columns = p_.value_size, .depth = keys.size(), .accumulate = true},
+                            block_run(p_));
   }
   const Packed packed = plan_.packed.weights.at(scratch_);
   pack_left(weights, rows, keys.size(), Floats::kRounded, packed);
@@ -206,10 +216,11 @@ void BackwardProducts::start_dk_and_dv() const {
 void BackwardProducts::add_to_dk_and_dv(Matrix weights, Matrix dscores, int64_t rows, Range keys) {
   const int64_t key = keys.begin - block_.begin;
   if (matrix_unit_ == nullptr) {
-    multiply(transposed(weights), plan_.dout.at(scratch_), plan_.dv.at(scratch_).from(key),
-             {.rows = keys.size(), .columns = p_.value_size, .depth = rows, .accumulate = true});
-    return multiply(transposed(dscores), plan_.q.at(scratch_), plan_.dk.at(scratch_).from(key),
-                    {.rows = keys.size(), .columns = p_.head_size, .depth = rows, .accumulate = true});
+    multiply_in_runs(transposed(weights), plan_.dout.at(scratch_), plan_.dv.at(scratch_).from(key),
+                     {.rows = keys.size(), .columns = p_.value_size, .depth = rows, .accumulate = true}, block_run(p_));
+    return multiply_in_runs(transposed(dscores), plan_.q.at(scratch_), plan_.dk.at(scratch_).from(key),
+                            {.rows = keys.size(), .columns = p_.head_size, .depth = rows, .accumulate = true},
+                            block_run(p_));
   }
   const auto add = [&](PackedPart left, int64_t size, Matrix right, ScratchLayout::Part sums) {
     const Packed packed = plan_.packed.scores_right.at(scratch_);
@@ -239,8 +250,9 @@ void BackwardProducts::expect_dq(Matrix sums, int64_t rows) {
 void BackwardProducts::add_to_dq(Matrix dscores, int64_t rows, Range keys, Matrix sums, bool accumulate) const {
   const int64_t key = keys.begin - block_.begin;
   if (matrix_unit_ == nullptr) {
-    return multiply(plain(dscores), plan_.k.at(scratch_).from(key), sums,
-                    {.rows = rows, .columns = p_.head_size, .depth = keys.size(), .accumulate = accumulate});
+    return multiply_in_runs(plain(dscores), plan_.k.at(scratch_).from(key), sums,
+                            {.rows = rows, .columns = p_.head_size, .depth = keys.size(), .accumulate = accumulate},
+                            block_run(p_));
   }
   // The unit writes whole tiles, and the rows of `sums` after these are another task's.
   const Matrix share = plan_.q.at(scratch_);

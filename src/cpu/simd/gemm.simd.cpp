@@ -82,9 +82,10 @@ void multiply(LeftFactor a, Matrix b, Matrix c, const Product& product) {
 }
 
 void multiply_in_runs(LeftFactor a, Matrix b, Matrix c, Product product, int64_t run) {
-  for (int64_t left = product.depth; left > 0; left -= run, a.data += run * a.depth_stride, b = b.from(run)) {
+  for (int64_t left = product.depth;; left -= run, a.data += run * a.depth_stride, b = b.from(run)) {
     product.depth = std::min(left, run);
-    multiply(a, b, c, product);
+    multiply(a, b, c, product);  // even of no depth, which may have to clear c
+    if (left <= run) return;
     product.accumulate = true;
     product.decay = 1;
   }
