@@ -33,6 +33,24 @@ Object fields_by_name(const Entry& entry, PyObject* const* values) {
   return fields;
 }
 
+// Unlike Python's, NumPy's bool is no integer. Only a program that has imported NumPy can hold one.
+bool is_numpy_bool(PyObject* value) {
+  PyObject* numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy");
+  if (numpy == nullptr || numpy == Py_None) return false;
+  return PyObject_IsInstance(value, owned(PyObject_GetAttrString(numpy, "bool_")).get()) == 1;
+}
+
+// An int64_t or a double, as the struct holds it.
+int64_t bits_of(const Field& field, PyObject* value) {
+  const bool is_integer = field.kind == Field::kInteger;
+  const int64_t bits = is_integer ? PyLong_AsLongLong(value) : std::bit_cast<int64_t>(PyFloat_AsDouble(value));
+  if (bits >= 0 || PyErr_Occurred() == nullptr) return bits;  // both conversions fail with -1
+  PyErr_Clear();
+  if (is_integer && is_numpy_bool(value)) return PyObject_IsTrue(value);
+  raise(PyExc_TypeError, "%s: got %R, expected %s", field.name, value,
+        is_integer ? "an integer or a bool" : "a number");
+}
+
 // The values of an entry's fields, from the arguments after the framework.
 class Values {
  public:
@@ -172,15 +190,9 @@ class Call {
       sign(checkpoints_index_.value_or(0));
       return;
     }
-    const int64_t bits =
-        field.kind == Field::kInteger ? PyLong_AsLongLong(value) : std::bit_cast<int64_t>(PyFloat_AsDouble(value));
+    const int64_t bits = bits_of(field, value);
     store(field.offset, bits);
     sign(bits);
-    if (bits < 0 && PyErr_Occurred() != nullptr) {  // both conversions fail with -1
-      PyErr_Clear();
-      const char* expected = field.kind == Field::kInteger ? "an integer or a bool" : "a number";
-      raise(PyExc_TypeError, "%s: got %R, expected %s", field.name, value, expected);
-    }
   }
 
   void allocate_checkpoints(size_t index, int64_t elements) {

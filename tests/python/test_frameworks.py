@@ -40,6 +40,16 @@ class TestNumPy:
     def test_results(self, tensors):
         assert_matches_torch([each.numpy() for each in tensors], tensors, numpy.ndarray)
 
+    @pytest.mark.parametrize("flag", [False, True])
+    def test_its_bool_is_a_flag(self, tensors, flag):
+        arrays = [each.numpy() for each in tensors]
+        actual, expected = (seqfuse.attention(*arrays, causal=each) for each in (numpy.bool_(flag), flag))
+        numpy.testing.assert_array_equal(actual, expected)
+
+    def test_its_float_is_no_flag(self, tensors):
+        with pytest.raises(TypeError, match="^causal: got .*, expected an integer or a bool"):
+            seqfuse.attention(*(each.numpy() for each in tensors), causal=numpy.float32(1))
+
     def test_negative_and_odd_strides(self, tensors):
         q, k, v = (each.numpy() for each in tensors)
         arrays = numpy.asfortranarray(q), k[:, ::-1].copy()[:, ::-1], v[..., ::-1].copy()[..., ::-1]
