@@ -106,6 +106,7 @@ def test_the_scans_errors(options, name):
 
 HEADS, HEAD_SIZE, GROUPS, STATE = 4, 16, 2, 8
 INNER, CONVOLVED = HEADS * HEAD_SIZE, HEADS * HEAD_SIZE + 2 * GROUPS * STATE
+BARE = ["rmsnorm_weight", "outproj_weight", "outproj_bias"]  # without these, the output is the scan's
 
 
 def split_inputs(device, mlp=0, without=()):
@@ -152,11 +153,12 @@ def split_statement(zxbcdt, activation="silu", norm_before_gate=True, dt_limit=N
     [
         ({}, {}, None),
         ({"mlp": 8, "without": ["seq_idx"]}, {"norm_before_gate": False, "dt_limit": (0.1, 0.5)}, None),
-        ({"without": ["rmsnorm_weight", "outproj_weight", "outproj_bias", "seq_idx"]}, {"activation": None}, None),
+        ({"without": [*BARE, "seq_idx"]}, {"activation": None}, None),
         ({"without": ["conv1d_bias", "D", "dt_bias", "initial_states", "outproj_bias"]}, {}, "final_state"),
         ({"mlp": 8}, {}, "out"),
+        ({"without": BARE}, {}, "out"),
     ],
-    ids=["everything", "mlp", "no_norm", "few_weights", "state_only"],
+    ids=["everything", "mlp", "no_norm", "few_weights", "state_only", "bare_state_only"],
 )
 def test_split_operator(device, shape, options, unused):
     inputs = split_inputs(device, **shape) | options
@@ -166,6 +168,15 @@ def test_split_operator(device, shape, options, unused):
     exact, plain = (run_with_gradients(split_statement, each, upstream) for each in (changed(inputs, widen), inputs))
     assert_as_accurate(actual, exact, plain, BF16)
     assert_same_bits(find(SPLIT)(**inputs | {"return_final_states": False}), actual["out"])
+
+
+@pytest.mark.parametrize("without", [[], ["outproj_weight", "outproj_bias"], BARE], ids=["all", "norm", "bare"])
+def test_the_split_operators_output_may_be_changed_in_place(device, without):
+    inputs = split_inputs(device, without=without) | {"return_final_states": False}
+    upstream = {"out": torch.randn_like(find(SPLIT)(**inputs))}
+    actual = run_with_gradients(lambda **given: find(SPLIT)(**given).mul_(2), inputs, upstream)
+    for name, value in run_with_gradients(lambda **given: find(SPLIT)(**given) * 2, inputs, upstream).items():
+        assert_same_bits(actual[name], value)
 
 
 def test_split_operator_reads_the_head_size_from_a_wide_skip():

@@ -138,7 +138,9 @@ class _Mamba2Inner(Operator):
         out = _project_out(finish(y, z, mlp, weights.norm, options), weights)
         if not training:
             return out, final_state
-        return out.detach(), final_state, y, checkpoints  # autograd lets nobody write to a view that a node returns
+        # The caller may write to the output, which autograd allows neither for a view nor for what a node has kept.
+        is_output = weights.norm is weights.out_proj is None and not options.sizes.mlp
+        return out.detach(), final_state, None if is_output else y, checkpoints
 
     @staticmethod
     def backward(framework: Framework, saved: Arrays, gradients: Arrays, call: tuple[Options, bool], _: Any) -> Arrays:
@@ -152,7 +154,7 @@ def _backward(
     dout: Tensor | None,
     dfinal_state: Tensor | None,
     projected: Tensor,
-    y: Tensor,
+    y: Tensor | None,
     checkpoints: Tensor,
     *others: Any,
 ) -> tuple[Any, ...]:
@@ -160,7 +162,11 @@ def _backward(
     dprojected = FRAMEWORK.empty(projected, projected.shape)
     mlp, z, xBC, dt = projected.split(options.sizes.parts(), dim=-1)
     dmlp, dz, dxBC, ddt = dprojected.split(options.sizes.parts(), dim=-1)
-    dy, dnorm, dout_proj, dout_bias = _finish_backward(dout, y, z, mlp, weights, options, dz, dmlp)
+    if y is None:
+        dy = (torch.zeros_like(z) if dout is None else dout).unflatten(-1, (-1, options.sizes.head_size))
+        dnorm = dout_proj = dout_bias = None
+    else:
+        dy, dnorm, dout_proj, dout_bias = _finish_backward(dout, y, z, mlp, weights, options, dz, dmlp)
 
     conv_inputs = _conv_inputs(xBC, weights, sequences)
     convolved = causal_conv1d_forward(FRAMEWORK, conv_inputs, options.activation)[0].mT
